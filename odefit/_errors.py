@@ -1,0 +1,50 @@
+"""The exceptions and warnings that odefit raises."""
+
+import sys
+import warnings
+from pathlib import Path
+from types import FrameType
+
+import torch
+
+_LIBRARIES = tuple(str(Path(file).parent / "_")[:-1] for file in (__file__, torch.__file__))
+
+
+class OdefitError(Exception):
+    """A solve or a fit failed numerically. Misuse raises `ValueError` or `TypeError` instead."""
+
+
+class SolveError(OdefitError):
+    """A solve could not reach its last output time.
+
+    Attributes:
+        reason: `"blow_up"`, `"not_finite"` (`f` returned NaN or infinity), `"max_steps"`, `"step_underflow"` or
+            `"drift"` (the backsolve adjoint lost the trajectory).
+        time: The time that the solve had reached.
+    """
+
+    def __init__(self, message: str, reason: str | None = None, time: float | None = None) -> None:
+        super().__init__(message)
+        self.reason = reason
+        self.time = time
+
+
+class FitError(OdefitError):
+    """A fit could not start: its loss or gradient is not finite at the first point."""
+
+
+class OdefitWarning(UserWarning):
+    """The result stands, but is slower or less accurate than was asked for."""
+
+
+def user_frame() -> tuple[FrameType, int]:
+    """The innermost frame outside odefit and torch, and its distance from this function's caller."""
+    frame, depth = sys._getframe(1), 0
+    while frame.f_back is not None and frame.f_code.co_filename.startswith(_LIBRARIES):
+        frame, depth = frame.f_back, depth + 1
+    return frame, depth
+
+
+def warn(message: str) -> None:
+    """Issue an `OdefitWarning` that points at the user's own line."""
+    warnings.warn(message, OdefitWarning, stacklevel=user_frame()[1] + 1)

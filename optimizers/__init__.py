@@ -1,0 +1,1 @@
+"""Minimisers over one flat tensor."""
