@@ -29,6 +29,10 @@ class SolveError(OdefitError):
         self.time = time
 
 
+class UnusableValue(SolveError, ValueError):
+    """Bad input that a fit may have computed, such as an infinite `y0`. To a fit it is a failed trial."""
+
+
 class FitError(OdefitError):
     """A fit could not start: its loss or gradient is not finite at the first point."""
 

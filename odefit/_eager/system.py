@@ -1,0 +1,109 @@
+"""The field and the linear algebra that the methods need, in torch.
+
+Scalars such as `t` and `h` are Python floats where they can be. For an ensemble, or when times need gradients, they are
+float64 tensors on the CPU, of shape `(members, 1)` or `()`.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._inputs import tensors_in
+from .._recording.tape import STATE, TIME
+from .._task import EARLIEST, LATEST
+from .evaluation import Evaluator
+
+
+class Vectors:
+    """The namespace `xp` for vectors."""
+
+    maximum, where = staticmethod(torch.maximum), staticmethod(torch.where)
+
+    @staticmethod
+    def rms(x: Tensor) -> Tensor:
+        norm: Tensor = torch.linalg.vector_norm(x, dim=-1)
+        return norm / x.shape[-1] ** 0.5
+
+
+def moved(scalar: Any, like: Tensor) -> Any:
+    """A scalar in the state's dtype and on its device."""
+    return scalar.to(like.dtype).to(like.device) if isinstance(scalar, Tensor) else scalar
+
+
+@dataclass
+class System:
+    evaluator: Evaluator
+    inputs: Sequence[Tensor]
+    batched: Sequence[bool]
+    row: Tensor | None
+
+    def __call__(self, t: Any, y: Tensor) -> Tensor:
+        return self._slope(self._time(t, y), y)
+
+    def _time(self, t: Any, y: Tensor) -> Tensor:
+        time: Tensor = moved(t, y) if isinstance(t, Tensor) else torch.scalar_tensor(t, dtype=y.dtype, device=y.device)
+        if self.row is None:
+            return time
+        earliest, latest = (self.row.detach()[..., column].reshape(time.shape) for column in (EARLIEST, LATEST))
+        inside = time.detach().clamp(earliest, latest)  # each side of a knot sees its own side of f
+        return inside + (time - time.detach()) if time.requires_grad else inside
+
+    def _slope(self, t: Tensor, y: Tensor) -> Tensor:
+        slope = self.evaluator(t, y, self.row, self.inputs, self.batched)
+        return slope + self.row[..., -y.shape[-1] :] if self.row is not None and self.evaluator.task.infused else slope
+
+    def blend(self, weights: Sequence[float], vectors: Sequence[Tensor], scale: Any = None) -> Tensor:
+        factor = scale if isinstance(scale, float) else 1.0
+        (weight, vector), *rest = [(w * factor, v) for w, v in zip(weights, vectors, strict=True) if w]
+        total = vector * weight
+        for weight, vector in rest:
+            total = total.add_(vector, alpha=weight)
+        return total * moved(scale, total) if isinstance(scale, Tensor) else total
+
+    def linearise(self, t: Any, y: Tensor, shift: Any) -> tuple[Tensor, Tensor, Callable[[Tensor], Tensor]]:
+        time, unseen = self._time(t, y), self.evaluator.unseen
+        if unseen & STATE or torch.is_inference_mode_enabled():
+            slope, jacobian, by_time = self._slope(time, y), self._jacobian_by_differences(time, y), None
+        else:
+            slope, jacobian, by_time = self._derivatives(time, y)
+        if by_time is None or unseen & TIME:
+            # Second order and one-sided, so that it stays inside the step.
+            gap = torch.finfo(y.dtype).eps ** (1 / 3) * (shift.detach() if isinstance(shift, Tensor) else shift) * 50
+            gap = torch.as_tensor(gap).where(torch.as_tensor(gap) != 0, 1e-8).double()
+            by_time = (4 * self(t + gap, y) - self(t + 2 * gap, y) - 3 * slope) / moved(2 * gap, y)
+        scale = moved(shift, y)[..., None] if isinstance(shift, Tensor) else shift
+        identity = torch.eye(y.shape[-1], dtype=y.dtype, device=y.device)
+        factors, pivots, _ = torch.linalg.lu_factor_ex(identity - scale * jacobian)
+        return slope, by_time, lambda right: torch.linalg.lu_solve(factors, pivots, right[..., None])[..., 0]
+
+    def _derivatives(self, time: Tensor, y: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        tracked = torch.is_grad_enabled() and any(
+            x.requires_grad for x in tensors_in([y, time, self.row, *self.inputs])
+        )
+        size = y.shape[-1]
+        with torch.enable_grad():
+            point = [x.clone() if tracked and x.requires_grad else x.detach().requires_grad_() for x in (y, time)]
+            slope = self._slope(point[1], point[0]) + 0 * point[0] + 0 * point[1]  # ties in what f does not use
+            units = (
+                torch.eye(size, dtype=y.dtype, device=y.device)
+                .view(size, *[1] * (y.ndim - 1), size)
+                .expand(size, *y.shape)
+            )
+            if size > 3 and not self.evaluator.opaque and y.device.type in ("cpu", "cuda"):
+                rows = torch.autograd.grad(slope, point, units, True, tracked, is_grads_batched=True)
+            else:
+                each = [torch.autograd.grad(slope, point, unit, True, tracked) for unit in units]
+                rows = tuple(torch.stack(parts) for parts in zip(*each, strict=True))
+        return slope if tracked else slope.detach(), rows[0].movedim(0, -2), rows[1].movedim(0, -1).reshape(y.shape)
+
+    def _jacobian_by_differences(self, time: Tensor, y: Tensor) -> Tensor:
+        floor = moved(torch.from_numpy(self.evaluator.task.tolerances.floor), y)
+        gaps = torch.finfo(y.dtype).eps ** (1 / 3) * (y.detach().abs() + floor) * torch.where(y < 0, -1, 1)
+        slope, columns = self._slope(time, y), []
+        for j, unit in enumerate(torch.eye(y.shape[-1], dtype=y.dtype, device=y.device)):
+            near, far = (self._slope(time, y + multiple * gaps * unit) for multiple in (1, 2))  # away from zero
+            columns.append((4 * near - far - 3 * slope) / (2 * gaps[..., j, None]))
+        return torch.stack(columns, dim=-1)

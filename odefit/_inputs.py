@@ -1,0 +1,117 @@
+"""What a user can hand to `solve` besides tensors: ensembles and doses."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+
+def to_array(value: Any, name: str) -> NDArray[Any]:
+    """Numbers, nested lists, and NumPy or pandas arrays as a fresh array of reals, read by position."""
+    try:
+        array = np.asarray(value)
+        if array.dtype.kind not in "fiubO" or value is None:
+            raise TypeError(f"its dtype is {array.dtype}")
+        return np.array(array, dtype=array.dtype if array.dtype == np.float32 else np.float64, order="C")
+    except (TypeError, ValueError) as error:
+        raise TypeError(
+            f"{name} must be a tensor, an array or a regular list of real numbers, got {value!r:.80} ({error})."
+        ) from None
+
+
+def tensors_in(value: Any) -> list[Tensor]:
+    """The tensors in a tensor or in nested lists."""
+    if isinstance(value, Tensor):
+        return [value]
+    if isinstance(value, list | tuple):
+        return [tensor for item in value if type(item) is not float for tensor in tensors_in(item)]
+    return []
+
+
+def to_tensor(value: Any, name: str, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Convert anything numeric. Tensors inside lists keep their gradients."""
+    if isinstance(value, Tensor):
+        if value.is_complex():
+            raise TypeError(f"{name} is {value.dtype}; only real numbers are supported. Use torch.view_as_real.")
+        if value.device != device:
+            # Devices without float64 must never see it.
+            return value.to(device).to(dtype) if device.type == "cpu" else value.to(dtype).to(device)
+        return value if value.dtype == dtype else value.to(dtype)
+    if not tensors_in(value):
+        return to_tensor(torch.from_numpy(to_array(value, name)), name, dtype, device)
+    items = [to_tensor(item, name, dtype, device) for item in value]
+    shapes = {tuple(item.shape) for item in items}
+    if len(shapes) > 1:
+        raise ValueError(f"The items of {name} have the shapes {sorted(shapes)}. Join them with torch.cat instead.")
+    return torch.stack(items)
+
+
+class Batched:
+    """Marks a value that varies over the members of an ensemble, along its first axis.
+
+    Wrap `y0`, `ts`, `t0`, a leaf of `params`, a dose's time, amount or duration, or a signal's times or values. `f` is
+    still written for one member. A list of series of different lengths is padded by repeating each one's last entry.
+
+    Example:
+        >>> rates = Batched(torch.tensor([1.0, 2.0, 3.0]))
+        >>> odefit.solve(lambda t, y, k: -k * y, [1.0], [0.0, 1.0], rates).ys.shape
+        torch.Size([3, 2, 1])
+    """
+
+    def __init__(self, values: Any) -> None:
+        if isinstance(values, Batched):
+            raise TypeError("Batched(Batched(...)) is not supported: an ensemble has one axis. Flatten the two.")
+        if not isinstance(values, list | tuple) and getattr(values, "ndim", 0) == 0:
+            raise ValueError(f"Batched needs a first axis of members, got {values!r:.80}. Pass it without Batched.")
+        if len(values) == 0:
+            raise ValueError("Batched needs at least one member, got none.")
+        self.values = values
+        self._lengths: list[int] | None = None
+        if isinstance(values, list | tuple):
+            lengths = [len(v) if isinstance(v, list | tuple) or getattr(v, "ndim", 0) else -1 for v in values]
+            if len(set(lengths)) > 1:
+                if min(lengths) < 1:
+                    member = lengths.index(min(lengths))
+                    raise ValueError(f"Member {member} of Batched is {values[member]!r}; give each a non-empty series.")
+                self._lengths = lengths
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+    def __repr__(self) -> str:
+        return f"Batched({self.values!r})"
+
+    def _tensor(self, name: str, dtype: torch.dtype, device: torch.device) -> Tensor:
+        if self._lengths is None:
+            return to_tensor(self.values, name, dtype, device)
+        joined = torch.cat([to_tensor(series, name, dtype, device) for series in self.values])
+        lengths = np.array(self._lengths)[:, None]
+        index = np.cumsum(lengths)[:, None] - lengths + np.minimum(np.arange(lengths.max()), lengths - 1)
+        return joined[torch.from_numpy(index).to(device)]
+
+    def _mask(self) -> Tensor | None:
+        """Which entries are not padding, if any are."""
+        if self._lengths is None:
+            return None
+        return torch.arange(max(self._lengths)) < torch.tensor(self._lengths)[:, None]
+
+
+@dataclass(frozen=True, eq=False)
+class Dose:
+    """Adds `amount` to `y[index]` at `time`: at once, or at a constant rate over `duration`.
+
+    `time`, `amount` and `duration` may be numbers or vectors (a schedule), may be `Batched`, and may require
+    gradients. An output at a dose's time is the state after the dose. What falls before `t0` or after the last output
+    has no effect.
+
+    Example:
+        >>> twice_daily = Dose(time=torch.arange(0.0, 72.0, 12.0), amount=100.0, index=0)
+    """
+
+    time: Any
+    amount: Any
+    index: int | tuple[int, ...] = 0
+    duration: Any = 0.0

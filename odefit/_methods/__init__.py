@@ -1,0 +1,1 @@
+"""Methods, step control and error measures, written once for both engines."""

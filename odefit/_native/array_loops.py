@@ -1,0 +1,142 @@
+"""Loops for routes and contractions over arrays in memory."""
+
+import contextlib
+from collections import defaultdict
+from collections.abc import Iterator
+
+import numpy as np
+
+from .graph import Index, Loops
+from .ir import Code, Offset, vector
+
+_MOST_UNROLLED = 6
+
+
+def _split_into_runs(source: Index, target: Index) -> dict[tuple[int, int, int], list[tuple[int, int]]]:
+    """The starts of stretches with constant strides, by (length, source stride, target stride)."""
+    runs = defaultdict(list)
+    strides = np.stack([np.diff(source), np.diff(target)], axis=1)
+    # changes[k] is the last element of a stretch whose strides agree.
+    changes = np.append(np.flatnonzero((strides[1:] != strides[:-1]).any(axis=1)) + 1, len(source) - 1)
+    start = 0
+    while start < len(source):
+        last = int(changes[np.searchsorted(changes, start, side="right")]) if start < len(source) - 1 else start
+        last = last if last - start >= 2 else start
+        step = (int(strides[start, 0]), int(strides[start, 1])) if last > start else (0, 0)
+        runs[last - start + 1, *step].append((int(source[start]), int(target[start])))
+        start = last + 1
+    return runs
+
+
+def _each_start(code: Code, starts: list[tuple[int, int]], unrolled: int) -> Iterator[tuple[Offset, Offset]]:
+    if len(starts) <= unrolled:
+        yield from starts
+        return
+    table = code.module.constant("i64", [str(x) for pair in starts for x in pair])
+    with code.loop(0, 2 * len(starts), 2) as row:
+        source, target = (code.let(f"load i64, ptr {code.place(table, code.add(8 * i, row, 8))}") for i in (0, 1))
+        yield source, target
+
+
+def route(code: Code, array: str, source: Index, out: str, target: Index, dtype: str, accumulate: bool) -> None:
+    """`out[target] += array[source]`, or plain assignment."""
+
+    def put(value: str, index: Offset, count: int) -> None:
+        if accumulate:
+            value = code.let(f"fadd {vector(dtype, count * code.lanes)} {code.load(out, index, dtype, count)}, {value}")
+        code.store(value, out, index, dtype, count)
+
+    def take(index: Offset, stride: int, count: int) -> str:
+        return (
+            code.load(array, index, dtype, count)
+            if stride
+            else code.spread(code.load(array, index, dtype), dtype, count)
+        )
+
+    for (length, source_stride, target_stride), starts in _split_into_runs(source, target).items():
+        run = code.module.run(dtype) if {source_stride, target_stride} <= {0, 1} else 1
+        for first, place in _each_start(code, starts, _MOST_UNROLLED if length == 1 else 2):
+            if target_stride or length == 1:
+                for i, count in code.runs(length, run):
+                    put(
+                        take(code.add(first, i, source_stride), source_stride, count),
+                        code.add(place, i, target_stride),
+                        count,
+                    )
+                continue
+            sums = _Sums(code, dtype, length, run)
+            for i, count in code.runs(length, run):
+                sums.add(take(code.add(first, i, source_stride), source_stride, count), None, count)
+            put(sums.folded(), place, 1)
+
+
+class _Sums:
+    """Running sums in registers: one for the full runs of a loop and one for its rest."""
+
+    def __init__(self, code: Code, dtype: str, length: int, run: int) -> None:
+        self.code, self.dtype = code, dtype
+        counts = [count for count in (run if length >= run else 0, length % run) if count]
+        self.cells = {count: code.cell(vector(dtype, count * code.lanes), "zeroinitializer") for count in counts}
+
+    def get(self, count: int) -> str:
+        return self.code.let(f"load {vector(self.dtype, count * self.code.lanes)}, ptr {self.cells[count]}")
+
+    def add(self, value: str, factor: str | None, count: int) -> None:
+        code, width = self.code, count * self.code.lanes
+        kind = vector(self.dtype, width)
+        if factor is None:
+            total = code.let(f"fadd {kind} {self.get(count)}, {value}")
+        else:
+            total = code.intrinsic("fmuladd", self.dtype, width, value, factor, self.get(count))
+        code.do(f"store {kind} {total}, ptr {self.cells[count]}")
+
+    def folded(self) -> str:
+        first, *rest = (self.code.fold(self.get(count), self.dtype, count) for count in self.cells)
+        return self.code.let(f"fadd {vector(self.dtype, self.code.lanes)} {first}, {rest[0]}") if rest else first
+
+
+def contract(code: Code, a: str, b: str, out: str, loops: Loops, dtype: str) -> None:
+    """The longest loop along which no array jumps runs in SIMD registers."""
+    extents, strides = loops.extents, loops[1:]
+    dims = [d for d, extent in enumerate(extents) if extent > 1]
+    contiguous = [d for d in dims if code.lanes == 1 and all(stride[d] <= 1 for stride in strides)]
+    along = max(contiguous, key=lambda d: extents[d], default=None)
+    length = 1 if along is None else extents[along]
+    run = code.module.run(dtype) if along is not None else 1
+    run *= 4 if length >= 8 * run else 1  # independent sums hide the latency of a multiply-add
+    steps = [0 if along is None else stride[along] for stride in strides]
+
+    @contextlib.contextmanager
+    def nest(summed: bool, offsets: list[Offset]) -> Iterator[list[Offset]]:
+        with contextlib.ExitStack() as stack:
+            for d in dims:
+                if d != along and (loops.out[d] == 0) == summed:
+                    i = stack.enter_context(code.loop(0, extents[d]))
+                    offsets = [code.add(offset, i, stride[d]) for offset, stride in zip(offsets, strides, strict=True)]
+            yield offsets
+
+    def moved(offsets: list[Offset], i: Offset) -> list[Offset]:
+        return [code.add(offset, i, step) for offset, step in zip(offsets, steps, strict=True)]
+
+    def multiply(sums: _Sums, offsets: list[Offset], count: int) -> None:
+        x, y = (
+            code.load(array, offset, dtype, count)
+            if step
+            else code.spread(code.load(array, offset, dtype), dtype, count)
+            for array, offset, step in zip((a, b), offsets, steps, strict=False)
+        )
+        sums.add(x, y, count)
+
+    with nest(False, [0, 0, 0]) as outer:
+        if steps[2] or along is None:
+            for i, count in code.runs(length, run):
+                sums, start = _Sums(code, dtype, count, count), moved(outer, i)
+                with nest(True, start) as inner:
+                    multiply(sums, inner, count)
+                code.store(sums.get(count), out, start[2], dtype, count)
+        else:
+            sums = _Sums(code, dtype, length, run)
+            with nest(True, outer) as inner:
+                for i, count in code.runs(length, run):
+                    multiply(sums, moved(inner, i), count)
+            code.store(sums.folded(), out, outer[2], dtype)

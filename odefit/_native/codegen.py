@@ -1,0 +1,254 @@
+"""Turns a graph into straight-line code. Short arrays live in registers; long ones in memory, with fused loops."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from . import array_loops, linear_solver
+from . import graph as g
+from .graph import ELEMENTWISE, F64, Function, Node
+from .instructions import constant, instruction
+from .ir import BYTES, SCALARS, Code, Module, Offset, number, vector
+
+SHORT = 4  # the longest array that is kept in registers
+_MOST_UNROLLED_TERMS = 32
+_MOST_FUSED = 200
+
+
+def _merge_repeats(outputs: Sequence[Node]) -> list[Node]:
+    """Common subexpressions become one node, and operations that only steer derivatives go."""
+    known: dict[object, Node] = {}
+    new: dict[Node, Node] = {}
+    for node in g.topological(outputs):
+        args = tuple(new.get(arg, arg) for arg in node.args)
+        if node.op == "detach" or (node.op == "surrogate" and args[0].size == node.size):
+            new[node] = args[0]
+        elif node.op == "const":
+            new[node] = known.setdefault((node.dtype, node.attr.hex()), node)
+        elif args:
+            attr = tuple(a.tobytes() + b.tobytes() for a, b in node.attr) if node.op == "route" else node.attr
+            key = (node.op, args, node.size, node.dtype, attr)
+            new[node] = known.get(key) or known.setdefault(key, Node(node.op, args, node.size, node.dtype, node.attr))
+    return [new.get(node, node) for node in outputs]
+
+
+class Block:
+    """Computes `outputs` from leaves that are in memory. A long output with a `place` is computed right there."""
+
+    def __init__(
+        self, code: Code, outputs: Sequence[Node], leaves: Mapping[Node, str], places: Sequence[str | None] = ()
+    ) -> None:
+        self.code, self.lanes = code, code.lanes
+        self.outputs = _merge_repeats(outputs)
+        self._memory = dict(leaves)
+        self._registers: dict[Node, list[str]] = {}
+        self._results: dict[Node, list[str]] = {}
+        self._places = {node: place for node, place in zip(self.outputs, places, strict=False) if place}
+        self._waiting: dict[int, dict[Node, None]] = defaultdict(dict)  # by size, the nodes of the next fused loop
+        order = g.topological(self.outputs)
+        self._users: dict[Node, list[Node | None]] = defaultdict(list)
+        for node in order:
+            for arg in node.args:
+                self._users[arg].append(node)
+        for node in self.outputs:
+            self._users[node].append(None)
+        for node in order:
+            if node not in self._memory:
+                self._compute(node)
+        for size in list(self._waiting):
+            self._fuse(size)
+
+    def element(self, node: Node, i: int = 0) -> str:
+        if node in self._registers:
+            return self._registers[node][i]
+        return self.code.load(self.address(node), i, node.dtype)
+
+    def address(self, node: Node) -> str:
+        if node in self._waiting[node.size]:
+            self._fuse(node.size)
+        if node not in self._memory:
+            self._memory[node] = self.code.temporary(node.size, node.dtype)
+            self.store(node, self._memory[node])
+        return self._memory[node]
+
+    def detach(self, node: Node) -> None:
+        """Make the node's value independent of the leaves' memory, which is about to be overwritten."""
+        if node.size <= SHORT:
+            self._registers[node] = [self.element(node, i) for i in range(node.size)]
+        elif not node.args or node.op == "route":
+            copy = self.code.temporary(node.size, node.dtype)
+            self.store(node, copy)
+            self._memory[node] = copy
+
+    def store(self, node: Node, target: str) -> None:
+        if node in self._registers:
+            for i, value in enumerate(self._registers[node]):
+                self.code.store(value, target, i, node.dtype)
+        elif self._memory[node] != target:
+            self.code.copy(target, self._memory[node], node.size * self.lanes * BYTES[node.dtype])
+
+    def _allocate(self, node: Node) -> str:
+        self._memory[node] = self._places.get(node) or self.code.temporary(node.size, node.dtype)
+        return self._memory[node]
+
+    def _compute(self, node: Node) -> None:
+        if node.op not in ELEMENTWISE:
+            getattr(self, f"_{node.op}")(node)
+        elif node.size > SHORT:
+            if len(self._waiting[node.size]) >= _MOST_FUSED:
+                self._fuse(node.size)
+            self._waiting[node.size][node] = None
+        else:
+            self._registers[node] = [
+                instruction(self.code, node, [self.element(arg, i % arg.size) for arg in node.args], self.lanes)
+                for i in range(node.size)
+            ]
+
+    def _fuse(self, size: int) -> None:
+        """One loop for all waiting elementwise nodes of a size. It may run into the arrays' padding."""
+        code, group = self.code, self._waiting.pop(size)
+        if not group:
+            return
+        run = min(code.module.run(node.dtype) for node in group)
+        operands = list(dict.fromkeys(arg for node in group for arg in node.args if arg not in group))
+        values = {x: code.spread(self.element(x), x.dtype, run) for x in operands if x.size == 1}
+        arrays = {x: self.address(x) for x in operands if x.size > 1}
+        kept = {x: self._allocate(x) for x in group if any(user not in group for user in self._users[x])}
+        with code.loop(0, size, run) as i:
+            values |= {x: code.load(array, i, x.dtype, run) for x, array in arrays.items()}
+            for node in group:
+                values[node] = instruction(code, node, [values[arg] for arg in node.args], run * self.lanes)
+            for node, array in kept.items():
+                code.store(values[node], array, i, node.dtype, run)
+
+    def _const(self, node: Node) -> None:
+        self._registers[node] = [constant(node.attr, node.dtype)]
+
+    def _table(self, node: Node) -> None:
+        if node.size <= SHORT:
+            self._registers[node] = [constant(value, node.dtype) for value in node.attr]
+        else:
+            padded = np.repeat(np.pad(node.attr, (0, 16)), self.lanes)
+            self._memory[node] = self.code.module.constant(SCALARS[node.dtype], [number(x, node.dtype) for x in padded])
+
+    def _add(self, a: str | None, b: str, dtype: str) -> str:
+        return b if a is None else self.code.let(f"fadd {vector(dtype, self.lanes)} {a}, {b}")
+
+    def _route(self, node: Node) -> None:
+        code, dtype, parts = self.code, node.dtype, list(zip(node.args, node.attr, strict=True))
+        targets = np.concatenate([np.empty(0, dtype=np.int64), *(target for _, target in node.attr)])
+        if node.size <= SHORT and all(arg.size <= SHORT or len(source) <= 2 * SHORT for arg, (source, _) in parts):
+            sums: dict[int, str] = {}
+            for arg, (source, target) in parts:
+                for i, j in zip(source.tolist(), target.tolist(), strict=True):
+                    sums[j] = self._add(sums.get(j), self.element(arg, i), dtype)
+            self._registers[node] = [sums.get(j, "zeroinitializer") for j in range(node.size)]
+            return
+        once = len(targets) == node.size == len(np.unique(targets))
+        if once and len(parts) == 1 and np.ptp(node.attr[0][0] - targets) == 0:
+            self._memory[node] = code.element(self.address(node.args[0]), int(node.attr[0][0][0] - targets[0]), dtype)
+            return
+        singly = [arg in self._registers and len(source) <= 2 * SHORT for arg, (source, _) in parts]
+        arrays = [None if single else self.address(arg) for arg, single in zip(node.args, singly, strict=True)]
+        out = self._allocate(node)
+        if not once:
+            code.clear(out, node.size * self.lanes * BYTES[dtype])
+        accumulate = len(np.unique(targets)) < len(targets)
+        for (arg, (source, target)), array in zip(parts, arrays, strict=True):
+            if array is not None:
+                array_loops.route(code, array, source, out, target, dtype, accumulate)
+                continue
+            for i, j in zip(source.tolist(), target.tolist(), strict=True):
+                before = code.load(out, j, dtype) if accumulate else None
+                code.store(self._add(before, self.element(arg, i), dtype), out, j, dtype)
+
+    def _contract(self, node: Node) -> None:
+        (a, b), loops, dtype = node.args, node.attr, node.dtype
+        if node.size > SHORT or np.prod(loops.extents) > _MOST_UNROLLED_TERMS:
+            arrays = self.address(a), self.address(b)
+            array_loops.contract(self.code, *arrays, self._allocate(node), loops, dtype)
+            return
+        sums = ["zeroinitializer"] * node.size
+        for position in itertools.product(*map(range, loops.extents)):
+            i, j, k = (int(np.dot(position, strides)) for strides in loops[1:])
+            sums[k] = self.code.intrinsic("fmuladd", dtype, self.lanes, self.element(a, i), self.element(b, j), sums[k])
+        self._registers[node] = sums
+
+    def _invoke(self, function: Function, arrays: Sequence[str]) -> None:
+        pointers = ", ".join(f"ptr {array}" for array in ("%scratch", *arrays))
+        self.code.do(f"call void {_define(self.code.module, function)}({pointers})")
+
+    def _call(self, node: Node) -> None:
+        inputs = [self.address(arg) for arg in node.args]
+        self._results[node] = [self.code.temporary(x.size, x.dtype) for x in node.attr.outputs]
+        self._invoke(node.attr, [*inputs, *self._results[node]])
+
+    def _result(self, node: Node) -> None:
+        self._memory[node] = self._results[node.args[0]][node.attr]
+
+    def _factor(self, node: Node) -> None:
+        """`attr` maps (operands, a unit vector) to a column of the matrix."""
+        code, dtype, n = self.code, node.dtype, node.attr.outputs[0].size
+        inputs, unit = [self.address(arg) for arg in node.args], code.temporary(n, dtype)
+        factors = self._allocate(node)  # a column's padding spills into the next, which is written later
+        code.clear(unit, n * self.lanes * BYTES[dtype])
+        with code.loop(0, n) as j:
+            code.store(constant(1.0, dtype), unit, j, dtype)
+            self._invoke(node.attr, [*inputs, unit, code.element(factors, code.add(0, j, n), dtype)])
+            code.store("zeroinitializer", unit, j, dtype)
+        linear_solver.call(code, "factor", n, dtype, factors)
+
+    def _solve(self, node: Node) -> None:
+        factors, right = node.args
+        if right not in self._registers:
+            self.address(right)
+        self.store(right, self._allocate(node))
+        routine = "solve_transposed" if node.attr else "solve"
+        linear_solver.call(self.code, routine, node.size, node.dtype, self.address(factors), self._memory[node])
+
+    def offsets(self, node: Node) -> str:
+        """A float64 scalar as integers."""
+        return self.code.let(f"fptosi {vector(F64, self.lanes)} {self.element(node)} to {vector('i64', self.lanes)}")
+
+    def _header(self, node: Node) -> None:
+        value = self.code.let(f"load double, ptr {self.code.place('%header', 8 * node.attr)}")
+        self._registers[node] = [self.code.splat(value, F64, self.lanes)]
+
+    def _lane(self, node: Node) -> None:
+        self._registers[node] = [f"<{', '.join(f'double {lane}.0' for lane in range(self.lanes))}>"]
+
+    def _read(self, node: Node) -> None:
+        """A row of the caller's array, which starts at each lane's own offset."""
+        code, dtype = self.code, node.dtype
+        base = code.let(f"load ptr, ptr {code.place('%header', 8 * node.attr)}")
+        shared = node.args[0].op == "const"
+        offsets = "" if shared else self.offsets(node.args[0])
+
+        def fetch(i: Offset) -> str:
+            if shared:
+                place = code.place(base, code.add(int(node.args[0].attr) * BYTES[dtype], i, BYTES[dtype]))
+                return code.splat(code.let(f"load {SCALARS[dtype]}, ptr {place}"), dtype, self.lanes)
+            return code.gather(code.place(base, code.add(0, i, BYTES[dtype])), offsets, dtype)
+
+        if node.size <= SHORT:
+            self._registers[node] = [fetch(i) for i in range(node.size)]
+            return
+        out = self._allocate(node)
+        with code.loop(0, node.size) as i:
+            code.store(fetch(i), out, i, dtype)
+
+
+def _define(module: Module, function: Function) -> str:
+    if function not in module.functions:
+        module.functions[function] = name = f"@function{len(module.functions)}"
+        inputs = [f"%in{i}" for i in range(len(function.inputs))]
+        outputs = [f"%out{i}" for i in range(len(function.outputs))]
+        parameters = ", ".join(f"ptr noalias {array}" for array in ("%scratch", *inputs, *outputs))
+        code = Code(module, f"internal void {name}({parameters}) noinline")
+        block = Block(code, function.outputs, dict(zip(function.inputs, inputs, strict=True)), outputs)
+        for node, target in zip(block.outputs, outputs, strict=True):
+            block.store(node, target)
+        code.finish()
+    return module.functions[function]

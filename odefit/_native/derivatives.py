@@ -1,0 +1,197 @@
+"""Forward and reverse derivatives of a graph, from one table of slopes. At kinks they follow torch's conventions."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+
+import numpy as np
+
+from . import graph as g
+from .graph import Function, Index, Loops, Node, Operand, apply
+
+_ERF = 2 / math.sqrt(math.pi)
+
+
+def _first_share(wins: Node, a: Node, b: Node) -> tuple[Node, Node]:
+    share = g.where(g.eq(a, b), 0.5, wins)
+    return share, 1 - share
+
+
+# For each operation, (result, *operands) -> the slope with respect to each operand; None where there is none.
+_SLOPES: dict[str, Callable[..., Sequence[Operand | None]]] = {
+    "add": lambda r, a, b: (1, 1),
+    "sub": lambda r, a, b: (1, -1),
+    "neg": lambda r, a: (-1,),
+    "mul": lambda r, a, b: (b, a),
+    "fma": lambda r, a, b, c: (b, a, 1),
+    "scale": lambda r, a, b: (b, a),
+    "div": lambda r, a, b: (1 / b, -r / b),
+    "abs": lambda r, a: ((a > 0) - (a < 0),),
+    "sqrt": lambda r, a: (0.5 / r,),
+    "pow": lambda r, a, b: (apply("scale", b, a ** (b - 1)), g.where(g.eq(a, 0) & (b >= 0), 0.0, r * g.log(a))),
+    "exp": lambda r, a: (r,),
+    "expm1": lambda r, a: (r + 1,),
+    "log": lambda r, a: (1 / a,),
+    "log1p": lambda r, a: (1 / (1 + a),),
+    "sin": lambda r, a: (apply("cos", a),),
+    "cos": lambda r, a: (-apply("sin", a),),
+    "tan": lambda r, a: (1 + r * r,),
+    "asin": lambda r, a: (1 / g.sqrt(1 - a * a),),
+    "acos": lambda r, a: (-1 / g.sqrt(1 - a * a),),
+    "atan": lambda r, a: (1 / (1 + a * a),),
+    "atan2": lambda r, a, b: (apply("scale", b, 1 / (a * a + b * b)), apply("scale", -a, 1 / (a * a + b * b))),
+    "sinh": lambda r, a: (apply("cosh", a),),
+    "cosh": lambda r, a: (apply("sinh", a),),
+    "tanh": lambda r, a: (1 - r * r,),
+    "asinh": lambda r, a: (1 / g.sqrt(a * a + 1),),
+    "acosh": lambda r, a: (1 / g.sqrt(a * a - 1),),
+    "atanh": lambda r, a: (1 / (1 - a * a),),
+    "erf": lambda r, a: (_ERF * g.exp(-a * a),),
+    "erfc": lambda r, a: (-_ERF * g.exp(-a * a),),
+    "fmod": lambda r, a, b: (1, -apply("trunc", a / b)),
+    "maximum": lambda r, a, b: _first_share(a > b, a, b),
+    "minimum": lambda r, a, b: _first_share(a < b, a, b),
+    "cast": lambda r, a: (1,),
+    "narrow": lambda r, a: (1,),
+    "surrogate": lambda r, value, stand_in: (None, 1),
+}
+# A zero tangent times an infinite slope is zero. These slopes can be infinite where the value is finite.
+_SINGULAR = frozenset({"sqrt", "pow", "scale", "log", "asin", "acos", "acosh"})
+_LINEAR = frozenset({"where", "route", "contract", "call", "result", "solve"})
+
+
+def active_nodes(order: Sequence[Node], sources: Sequence[Node]) -> set[Node]:
+    """The nodes that change with the sources."""
+    active = set(sources)
+    for node in order:
+        args = node.args[1:] if node.op in ("where", "surrogate", "solve") else node.args
+        if (node.op in _SLOPES or node.op in _LINEAR) and not active.isdisjoint(args):
+            active.add(node)
+    return active
+
+
+def _chain(tangent: Node, slope: Operand, absorbing: bool) -> Node:
+    if not isinstance(slope, Node):
+        return tangent if slope == 1 else -tangent
+    return apply("scale" if absorbing and slope.op != "const" else "mul", tangent, slope)
+
+
+def _sum(terms: Sequence[Node]) -> Node:
+    return sum(terms[1:], terms[0])
+
+
+def jvp(outputs: Sequence[Node], tangents: Mapping[Node, Node]) -> list[Node]:
+    """How the outputs change when the given nodes change by their tangents."""
+    order = g.topological(outputs)
+    active, found = active_nodes(order, list(tangents)), dict(tangents)
+    results: dict[Node, list[Node]] = {}
+    for node in order:
+        if node not in active or node in found:
+            continue
+        given = [found.get(arg) for arg in node.args]
+        if node.op == "call":
+            mask = tuple(tangent is not None for tangent in given)
+            results[node] = forward_function(node.attr, mask)(*node.args, *(x for x in given if x is not None))
+        elif node.op == "result":
+            found[node] = results[node.args[0]][node.attr]
+        else:
+            found[node] = g.expand(g.cast(_push(node, given), node.dtype), node.size)
+    return [found.get(node) or g.zeros(node.size, node.dtype) for node in outputs]
+
+
+def _push(node: Node, tangents: Sequence[Node | None]) -> Node:
+    args, present = node.args, [(i, x) for i, x in enumerate(tangents) if x is not None]
+    if node.op == "where":
+        return g.where(args[0], tangents[1] or 0.0, tangents[2] or 0.0)
+    if node.op == "route":
+        return g.route([(x, *node.attr[i]) for i, x in present], node.size, node.dtype)
+    if node.op in ("contract", "solve"):  # linear in each operand that can be active
+        return _sum(
+            [Node(node.op, (*args[:i], x, *args[i + 1 :]), node.size, node.dtype, node.attr) for i, x in present]
+        )
+    slopes = _SLOPES[node.op](node, *args)
+    return _sum([_chain(x, slope, node.op in _SINGULAR) for i, x in present if (slope := slopes[i]) is not None])
+
+
+class _Sums:
+    """Cotangents as they arrive. Those of single elements are joined in one route, not added as whole arrays."""
+
+    def __init__(self) -> None:
+        self.whole: dict[Node, list[Node]] = {}
+        self.parts: dict[Node, list[tuple[Node, Index, Index]]] = {}
+
+    def add(self, node: Node, cotangent: Node) -> None:
+        cotangent = g.total(cotangent) if node.size == 1 else g.expand(cotangent, node.size)
+        self.whole.setdefault(node, []).append(g.cast(cotangent, node.dtype))
+
+    def get(self, node: Node) -> Node | None:
+        terms = self.whole.get(node, [])
+        if node in self.parts:
+            terms.append(g.route(self.parts.pop(node), node.size, node.dtype))
+        self.whole[node] = [_sum(terms)] if terms else []
+        return self.whole[node][0] if terms else None
+
+
+def vjp(cotangents: Sequence[tuple[Node, Node]], sources: Sequence[Node]) -> list[Node]:
+    """The gradient, with respect to the source leaves, of the sum of each node times its cotangent."""
+    order = g.topological([node for node, _ in cotangents])
+    active, sums = active_nodes(order, sources), _Sums()
+    unused: set[Node] = set()  # nodes in a branch of `where`, whose slopes may be NaN when it is not taken
+    results: dict[Node, dict[int, Node]] = {}
+    for node, cotangent in cotangents:
+        sums.add(node, cotangent)
+    for node in reversed(order):
+        if node.op == "where" or node in unused:
+            unused.update(node.args)
+        if node.op == "call" and node in results:
+            mask, given = tuple(arg in active for arg in node.args), sorted(results[node].items())
+            pulled = reverse_function(node.attr, mask, tuple(i for i, _ in given))(*node.args, *(x for _, x in given))
+            for arg, part in zip([arg for arg in node.args if arg in active], pulled, strict=True):
+                sums.add(arg, part)
+        elif node in active and node.args and (arrived := sums.get(node)) is not None:
+            if node.op == "result":
+                results.setdefault(node.args[0], {})[node.attr] = arrived
+            else:
+                _pull(node, arrived, active, sums, node in unused)
+    return [sums.get(node) or g.zeros(node.size, node.dtype) for node in sources]
+
+
+def _pull(node: Node, cotangent: Node, active: set[Node], sums: _Sums, absorbing: bool) -> None:
+    args = node.args
+    slopes = _SLOPES[node.op](node, *args) if node.op in _SLOPES else ()
+    for i, arg in enumerate(args):
+        if arg not in active:
+            continue
+        if node.op == "route":
+            source, target = node.attr[i]
+            sums.parts.setdefault(arg, []).append((cotangent, target, source))
+        elif node.op == "contract":
+            extents, *strides, out = node.attr
+            sums.add(arg, g.contract(cotangent, args[1 - i], Loops(extents, out, strides[1 - i], strides[i]), arg.size))
+        elif node.op == "solve":
+            sums.add(arg, Node("solve", (args[0], cotangent), node.size, node.dtype, not node.attr))
+        elif node.op == "where":
+            if i:
+                sums.add(arg, g.where(args[0], cotangent, 0.0) if i == 1 else g.where(args[0], 0.0, cotangent))
+        elif (slope := slopes[i]) is not None:
+            sums.add(arg, _chain(cotangent, slope, absorbing or node.op in _SINGULAR))
+
+
+def forward_function(function: Function, mask: tuple[bool, ...]) -> Function:
+    """(inputs, tangents of the masked inputs) -> tangents of the outputs."""
+    if mask not in function.derivatives:
+        tangents = {function.inputs[i]: _like(function.inputs[i]) for i in np.flatnonzero(mask)}
+        function.derivatives[mask] = Function([*function.inputs, *tangents.values()], jvp(function.outputs, tangents))
+    return function.derivatives[mask]
+
+
+def reverse_function(function: Function, mask: tuple[bool, ...], outputs: tuple[int, ...]) -> Function:
+    """(inputs, cotangents of the listed outputs) -> cotangents of the masked inputs."""
+    if (mask, outputs) not in function.derivatives:
+        cotangents = [(function.outputs[i], _like(function.outputs[i])) for i in outputs]
+        pulled = vjp(cotangents, [function.inputs[i] for i in np.flatnonzero(mask)])
+        function.derivatives[mask, outputs] = Function([*function.inputs, *(x for _, x in cotangents)], pulled)
+    return function.derivatives[mask, outputs]
+
+
+def _like(node: Node) -> Node:
+    return g.leaf(node.size, node.dtype)

@@ -1,0 +1,197 @@
+"""The compiled step loop. Lanes step together, each with its own time, step size and fate."""
+
+import math
+from typing import Any, TypeVar
+
+from .._methods import control, shadow, steps
+from .._methods.control import Limits, Progress, Status, Trial
+from .._methods.shadow import Shadow
+from .._task import FIRST_KNOT, LAST_SEGMENT
+from . import graph as g
+from .graph import F64, Node
+from .kernel import Compiled
+from .lowering import Lowered
+from .model import Shape, System, interpolate, step_with_curve
+from .sweep import Sweep
+
+Scalars = TypeVar("Scalars", Progress, Shadow)
+
+
+def _merged(mask: Node, variables: Scalars, values: Scalars) -> dict[Node, Node]:
+    return {old: g.where(mask, new, old) for old, new in zip(variables, values, strict=True) if new is not old}
+
+
+class ForwardSweep(Sweep):
+    def __init__(self, lowered: Lowered, shape: Shape) -> None:
+        super().__init__(lowered, shape, [True] * len(shape.batched))
+        k = self.k
+        self.limits = Limits._make(k.setting(name) for name in Limits._fields)
+        self.at = Progress._make(k.variable() for _ in Progress._fields)
+        self.running = g.eq(self.at.status, Status.RUNNING)
+        self.y, self.slope = self.vector(), self.vector()
+        self.knot, self.horizon, self.last_segment, self.upcoming = (k.variable() for _ in range(4))
+        self.atol, self.floor = self.vector(), self.vector()
+        self.rtol = g.cast(k.setting("rtol"), self.dtype)
+        self.shadow = Shadow._make(k.variable() for _ in Shadow._fields)
+        self.offset, self.applied_gain = self.vector(), k.variable()
+        self.attempt = g.trace(
+            self._attempt, self.knot, self.knot, self.y, self.y, *self.prepared, self.row, self.rtol, self.atol
+        )
+
+    def _attempt(self, t: Node, h: Node, y: Node, slope: Node, *given: Node) -> list[Node]:
+        active, passive, row, rtol, atol = given
+        system = System(self.model, active, passive, row)
+        step, curve = step_with_curve(self.method, system, t, h, y, slope if self.method.reuses_slope else None)
+        allowed = steps.tolerance(g, y, step.end, rtol, atol)
+        estimate = step.error() if self.method.adaptive else y - y
+        change, move = steps.stiffness_norms(g, step, allowed) if self.method.reuses_slope else (0.0, g.const(1.0, F64))
+        error = steps.error_norm(g, estimate, step.end, allowed)
+        return [step.end, step.stages[-1], step.stages[0], estimate, allowed, error, change / move, *curve]
+
+    def build(self) -> Compiled:
+        k, record = self.k, self.record
+        block, begun = k.variable(), k.variable()
+        first = k.setting("first") + block
+        with k.writing_records(first < k.setting("stop")):
+            with k.when(~begun):
+                k.assign({record.member: first + k.lane(), begun: 1.0})
+                self._begin()
+            self._step()
+            with k.when(self.running):
+                k.assign({begun: 2.0})
+            with k.when(begun < 2):
+                mask = (record.member < k.setting("stop")) & k.setting("writes")
+                report = g.concatenate(self.at, F64)
+                k.write(mask, ("report", self.member * report.size, report), ("ends", self.member * self.n, self.y))
+                k.assign({block: block + self.shape.lanes})
+            k.assign({begun: begun - 1})
+        return k.compile()
+
+    def _begin(self) -> None:
+        k, at = self.k, self.at
+        self.load_block()
+        last_segment = self.read("clock", LAST_SEGMENT, 1)
+        k.assign(
+            {
+                **dict(zip((*at, *self.shadow), (*Progress(), *Shadow()), strict=True)),
+                at.status: g.where(self.record.member < k.setting("stop"), Status.RUNNING, Status.DONE),
+                self.y: self.read("y0", 0, self.n),
+                self.atol: k.read("atol", 0, self.n, self.dtype),
+                self.floor: k.read("atol", self.n, self.n, self.dtype),
+                self.last_segment: last_segment,
+                self.horizon: self.read("clock", last_segment + (FIRST_KNOT + 1), 1),
+                self.upcoming: self.read("clock", k.setting("first_output"), 1),
+                self.applied_gain: 0.0,
+            }
+        )
+        if self.method.adaptive:
+            self.load_row(at.segment)
+            y = self.y + self.read("jumps", 0, self.n) if self.shape.jumps else self.y
+            allowed, origin, direction = self.atol + self.rtol * abs(y), self.span.origin, self.span.direction
+            slope = self.system.called(origin, y)
+            pace = g.rms(slope / allowed)
+            scouted = control.scouting_size(g, g.rms(y / allowed), pace, self.horizon)
+            change = self.system.called(origin + direction * scouted, y + (direction * scouted) * slope) - slope
+            size = control.first_size(g, self.method, self.limits, scouted, pace, g.rms(change / allowed))
+            k.assign({at.step_size: size, at.evaluations: 2.0})
+
+    def _step(self) -> None:
+        k, at, record, span = self.k, self.at, self.record, self.span
+        k.assign({record.y: self.y, record.start: at.time})
+        with k.when(self.running & at.entering):
+            self._enter()
+        target = g.where(self.running, control.next_time(g, self.method, self.limits, at, self.knot), at.time)
+        k.assign({record.stop: target})
+        given = (*self.prepared, self.row, self.rtol, self.atol)
+        trial = self.attempt.call(span.t, span.h, record.y, self.slope, *given)
+        end, slope, estimate, allowed, error, eigenvalue, *curve = k.keep(*trial[:2], *trial[3:])
+        pull, next_offset = k.variable(), self.vector()
+        if self.method.adaptive:
+            with k.when(k.setting("shadowed") & self.running & shadow.is_active(self.shadow)):
+                self._step_shadow(end, estimate, allowed, error, eigenvalue, pull, next_offset)
+
+        last = at.segment >= self.last_segment
+        accepted, after = control.judge(
+            g, self.method, self.limits, at, Trial(span.stop, self.knot, last, self.horizon, error, eigenvalue)
+        )
+        accepted = self.running & accepted
+        changes: dict[Node, Any] = {
+            **_merged(self.running, at, after),
+            record.flags: g.where(accepted, 1 + at.entering + 2 * after.entering, 0.0),
+            record.segment: at.segment,
+            record.first_output: at.outputs,
+            self.y: g.where(accepted, end, self.y),
+        }
+        if self.method.adaptive:
+            changes[self.slope] = g.where(accepted, slope, self.slope)
+            changes[self.offset] = g.where(accepted, next_offset, self.offset)
+            changes[self.shadow.gain] = g.where(accepted, pull * self.shadow.gain, self.shadow.gain)
+        k.assign(changes)
+        with k.when(record.accepted):
+            self._write_outputs(curve)
+            k.assign({record.stop_output: at.outputs})
+            k.push_record()
+
+    def _enter(self) -> None:
+        k, at, y = self.k, self.at, self.record.y
+        self.load_row(at.segment)
+        k.assign({self.knot: self.read("clock", at.segment + (FIRST_KNOT + 1), 1)})
+        if self.shape.jumps:
+            k.assign({y: g.where(at.entering, y + self.read("jumps", at.segment * self.n, self.n), y)})
+        if self.method.reuses_slope:
+            k.assign({self.slope: g.where(at.entering, self.system.called(self.span.t, y), self.slope)})
+
+    def _step_shadow(
+        self, end: Node, estimate: Node, allowed: Node, error: Node, eigenvalue: Node, pull: Node, next_offset: Node
+    ) -> None:
+        k, span, y, inputs = self.k, self.span, self.record.y, self.inputs[0]
+        prepared = self.like(self.prepared)
+        gain = self.shadow.gain * self.shadow.trust
+        with k.when(g.apply("ne", gain, self.applied_gain)):
+            moved = inputs + gain * shadow.parameter_offset(
+                g, inputs, k.read("pattern", self.n, inputs.size, self.dtype)
+            )
+            k.assign(
+                {
+                    **dict(zip(prepared, self.model.prepare.call(moved, self.inputs[1]), strict=True)),
+                    self.applied_gain: gain,
+                }
+            )
+        afresh = self.shadow.lost | (self.at.entering & k.setting("reseeds"))
+        with k.when(afresh):
+            seed = self.shadow.trust * shadow.state_offset(y, self.floor, k.read("pattern", 0, self.n, self.dtype))
+            k.assign({self.offset: g.where(afresh, seed, self.offset)})
+        start = y + self.offset
+        slope = (
+            System(self.model, prepared[0], prepared[1], self.row).called(span.t, start)
+            if self.method.reuses_slope
+            else y
+        )
+        its_end, _, its_slope, its_estimate, _, _, its_eigenvalue, *_ = self.attempt.call(
+            span.t, span.h, start, slope, *prepared, self.row, self.rtol, self.atol
+        )
+        gauges = shadow.gauge(g, its_estimate - estimate, allowed, end, its_end - end, its_slope, self.floor)
+        merged, factor, after = shadow.weigh(g, self.shadow, gauges, error, k.setting("noise"), span.start, span.stop)
+        k.assign(
+            {
+                **_merged(shadow.is_active(self.shadow), self.shadow, after),
+                error: merged,
+                eigenvalue: g.where(merged > error, its_eigenvalue, eigenvalue),
+                pull: factor,
+                next_offset: factor * (its_end - end),
+            }
+        )
+
+    def _write_outputs(self, curve: list[Node]) -> None:
+        """An output at a knot belongs to the step that starts there, so it comes after a dose."""
+        k, at = self.k, self.at
+        limit = g.where(g.eq(at.status, Status.DONE), math.inf, self.span.stop)
+        due = self.record.accepted & (self.upcoming < limit)
+        with k.repeat(due):
+            value = interpolate(self.span, self.upcoming, self.record.y, curve)
+            k.write(due & k.setting("writes"), ("ys", self.output_offset(at.outputs), value))
+            written = at.outputs + due
+            upcoming = g.where(
+                written < k.setting("outputs"), self.read("clock", self.output_place(written), 1), math.inf
+            )
+            k.assign({at.outputs: written, self.upcoming: upcoming})

@@ -1,0 +1,109 @@
+"""The table of code: each elementwise operation on one register."""
+
+from collections.abc import Sequence
+from functools import cache
+
+from . import graph as g
+from .graph import F32, F64, Node
+from .ir import SCALARS, Code, number, vector
+from .vector_math import EXPANSIONS
+
+_ARITHMETIC = {"add": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv", "fmod": "frem"}
+_COMPARISONS = {"lt": "olt", "le": "ole", "eq": "oeq", "ne": "une"}
+_INTRINSICS = {
+    "abs": "fabs", "sqrt": "sqrt", "fma": "fmuladd", "floor": "floor", "ceil": "ceil", "round": "rint",
+    "trunc": "trunc", "copysign": "copysign",
+}  # fmt: skip
+# For each dtype: the integer type, the bits of the mantissa, and the bias of the exponent.
+_FORMATS = {F32: ("i32", 23, 127), F64: ("i64", 52, 1023)}
+
+
+def constant(value: float, dtype: str) -> str:
+    return f"splat ({SCALARS[dtype]} {number(value, dtype)})"
+
+
+def instruction(code: Code, node: Node, args: Sequence[str], width: int) -> str:
+    """Apply the node's operation to registers of `width` numbers."""
+    op, dtype = node.op, node.dtype
+    kind = vector(dtype, width)
+    if op in _ARITHMETIC:
+        return code.let(f"{_ARITHMETIC[op]} {kind} {args[0]}, {args[1]}")
+    if op in _INTRINSICS:
+        return code.intrinsic(_INTRINSICS[op], dtype, width, *args)
+    if op in _COMPARISONS:
+        mask = code.let(f"fcmp {_COMPARISONS[op]} {kind} {args[0]}, {args[1]}")
+        return code.select(mask, constant(1.0, dtype), "zeroinitializer", dtype, width)
+    match op:
+        case "detach" | "surrogate":
+            return args[0]
+        case "neg":
+            return code.let(f"fneg {kind} {args[0]}")
+        case "where":
+            return code.select(code.truth(args[0], dtype, width), args[1], args[2], dtype, width)
+        case "maximum" | "minimum":  # NaN in either operand gives NaN
+            wins = code.let(f"fcmp {'ogt' if op == 'maximum' else 'olt'} {kind} {args[0]}, {args[1]}")
+            best = code.select(wins, args[0], args[1], dtype, width)
+            return code.select(code.let(f"fcmp uno {kind} {args[0]}, {args[0]}"), args[0], best, dtype, width)
+        case "scale":  # a product that is zero whenever its first factor is
+            product = code.let(f"fmul {kind} {args[0]}, {args[1]}")
+            return code.select(code.truth(args[0], dtype, width), product, "zeroinitializer", dtype, width)
+        case "cast":
+            return code.let(
+                f"{'fpext' if dtype == F64 else 'fptrunc'} {vector(node.args[0].dtype, width)} {args[0]} to {kind}"
+            )
+        case "narrow":
+            single = vector(F32, width)
+            return code.let(f"fpext {single} {code.let(f'fptrunc {kind} {args[0]} to {single}')} to {kind}")
+        case "power_of_two" | "exponent" | "mantissa":
+            return _bits(code, op, args[0], dtype, width)
+    if op in EXPANSIONS and width > 1:
+        order = _expansion(op, dtype)
+        values = {
+            node: constant(node.attr, dtype) if node.op == "const" else args[0] for node in order if not node.args
+        }
+        for step in order:
+            if step.args:
+                values[step] = instruction(code, step, [values[arg] for arg in step.args], width)
+        return values[order[-1]]
+    return _library_call(code, op, args, dtype, width)
+
+
+@cache
+def _expansion(op: str, dtype: str) -> list[Node]:
+    return g.topological([EXPANSIONS[op](g.leaf(1, dtype))])
+
+
+def _bits(code: Code, op: str, x: str, dtype: str, width: int) -> str:
+    integer, digits, bias = _FORMATS[dtype]
+    kind, bits = vector(dtype, width), vector(integer, width)
+    if op == "power_of_two":  # adding 2^digits puts a whole number in the low bits
+        x = code.let(f"fadd {kind} {x}, {constant(2.0**digits + bias, dtype)}")
+    raw = code.let(f"bitcast {kind} {x} to {bits}")
+    if op == "power_of_two":
+        return code.let(f"bitcast {bits} {code.let(f'shl {bits} {raw}, splat ({integer} {digits})')} to {kind}")
+    if op == "mantissa":
+        low = code.let(f"and {bits} {raw}, splat ({integer} {2**digits - 1})")
+        return code.let(f"bitcast {bits} {code.let(f'or {bits} {low}, splat ({integer} {bias << digits})')} to {kind}")
+    high = code.let(f"lshr {bits} {raw}, splat ({integer} {digits})")
+    shifted = code.let(f"or {bits} {high}, splat ({integer} {(bias + digits) << digits})")
+    return code.let(
+        f"fsub {kind} {code.let(f'bitcast {bits} {shifted} to {kind}')}, {constant(2.0**digits + bias, dtype)}"
+    )
+
+
+def _library_call(code: Code, op: str, args: Sequence[str], dtype: str, width: int) -> str:
+    """Call the C library's function of the same name on each number."""
+    scalar, kind, name = SCALARS[dtype], vector(dtype, width), op + "f" * (dtype == F32)
+    module = code.module
+    if (name, width) not in module.functions:
+        module.declare(f"{scalar} @{name}({', '.join([scalar] * len(args))}) nounwind willreturn memory(none)")
+        module.functions[name, width] = wrapper = f"@{name}.{width}"
+        parameters = ", ".join(f"{kind} %a{i}" for i in range(len(args)))
+        inner = Code(module, f"internal {kind} {wrapper}({parameters}) nounwind willreturn memory(none)")
+        result = "poison"
+        for lane in range(width):
+            numbers = [f"{scalar} {inner.let(f'extractelement {kind} %a{i}, i32 {lane}')}" for i in range(len(args))]
+            value = inner.let(f"call {scalar} @{name}({', '.join(numbers)})")
+            result = inner.let(f"insertelement {kind} {result}, {scalar} {value}, i32 {lane}")
+        inner.finish(f"ret {kind} {result}")
+    return code.let(f"call {kind} {module.functions[name, width]}({', '.join(f'{kind} {arg}' for arg in args)})")

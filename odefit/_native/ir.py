@@ -1,0 +1,244 @@
+"""Writes LLVM IR as text.
+
+Every value is a vector. An array *element* is one number for each lane, and each lane holds one member of an ensemble.
+With a single lane, a register holds a run of neighbouring elements instead.
+"""
+
+import contextlib
+import struct
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from .graph import F32, F64
+
+SCALARS = {F32: "float", F64: "double"}
+BYTES = {F32: 4, F64: 8}
+_REGISTER_BYTES = 64
+
+Offset = int | str  # a number, or the name of an i64 value
+
+
+def vector(dtype: str, width: int) -> str:
+    return f"<{width} x {SCALARS.get(dtype, dtype)}>"
+
+
+def number(value: float, dtype: str) -> str:
+    with np.errstate(over="ignore"):
+        exact = float(np.float32(value)) if dtype == F32 else value
+    return f"0x{struct.unpack('<Q', struct.pack('<d', exact))[0]:016X}"
+
+
+class Arena:
+    """Hands out places in one block of memory."""
+
+    def __init__(self) -> None:
+        self.size = 0
+
+    def reserve(self, size: int) -> int:
+        alignment = _REGISTER_BYTES if size >= _REGISTER_BYTES else 8
+        start = -(-self.size // alignment) * alignment
+        self.size = start + size
+        return start
+
+
+class Module:
+    def __init__(self, lanes: int) -> None:
+        self.lanes = lanes
+        self.scratch = Arena()
+        self.functions: dict[Any, str] = {}  # the names of those already written
+        self.lines: list[str] = []
+        self._declared: set[str] = set()
+
+    def run(self, dtype: str) -> int:
+        """How many elements fill a register."""
+        return _REGISTER_BYTES // BYTES[dtype] if self.lanes == 1 else 1
+
+    def bytes(self, size: int, dtype: str) -> int:
+        """Room for an array, padded so that loops over it may use whole registers."""
+        run = self.run(dtype) if size > 4 else 1
+        return -(-size // run) * run * self.lanes * BYTES[dtype]
+
+    def declare(self, signature: str) -> None:
+        if signature not in self._declared:
+            self._declared.add(signature)
+            self.lines.append(f"declare {signature}")
+
+    def constant(self, kind: str, items: Sequence[str]) -> str:
+        name = f"@table{len(self.lines)}"
+        self.lines.append(
+            f"{name} = private constant [{len(items)} x {kind}] [{', '.join(f'{kind} {x}' for x in items)}]"
+        )
+        return name
+
+
+class Code:
+    """One function, written from top to bottom."""
+
+    def __init__(self, module: Module, signature: str) -> None:
+        self.module, self.lanes = module, module.lanes
+        self._head = [f"define {signature} {{", "entry:"]
+        self._lines: list[str] = []
+        self._block = "entry"
+
+    def finish(self, ending: str = "ret void") -> None:
+        self.module.lines += [*self._head, *self._lines, ending, "}"]
+
+    def do(self, instruction: str) -> None:
+        self._lines.append(instruction)
+
+    def let(self, instruction: str) -> str:
+        name = f"%v{len(self._lines)}"
+        self._lines.append(f"{name} = {instruction}")
+        return name
+
+    def cell(self, kind: str, initial: str) -> str:
+        """A mutable local, which LLVM turns into a register."""
+        name = f"%c{len(self._head)}"
+        self._head.append(f"{name} = alloca {kind}")
+        self.do(f"store {kind} {initial}, ptr {name}")
+        return name
+
+    def _label(self, name: str) -> None:
+        self._block = name
+        self.do(f"{name}:")
+
+    @contextlib.contextmanager
+    def when(self, condition: str) -> Iterator[None]:
+        label = f"if{len(self._lines)}"
+        self.do(f"br i1 {condition}, label %{label}, label %{label}.end")
+        self._label(label)
+        yield
+        self.do(f"br label %{label}.end")
+        self._label(f"{label}.end")
+
+    @contextlib.contextmanager
+    def repeat(self, condition: Callable[[], str]) -> Iterator[None]:
+        label = f"while{len(self._lines)}"
+        self.do(f"br label %{label}")
+        self._label(label)
+        self.do(f"br i1 {condition()}, label %{label}.body, label %{label}.end")
+        self._label(f"{label}.body")
+        yield
+        self.do(f"br label %{label}")
+        self._label(f"{label}.end")
+
+    @contextlib.contextmanager
+    def loop(self, start: Offset, stop: Offset, step: int = 1) -> Iterator[Offset]:
+        if isinstance(start, int) and isinstance(stop, int) and start < stop <= start + step:
+            yield start
+            return
+        counter = self.cell("i64", str(start))
+        with self.repeat(lambda: self.let(f"icmp slt i64 {self.let(f'load i64, ptr {counter}')}, {stop}")):
+            index = self.let(f"load i64, ptr {counter}")
+            yield index
+            self.do(f"store i64 {self.add(index, step)}, ptr {counter}")
+
+    def runs(self, length: int, run: int) -> Iterator[tuple[Offset, int]]:
+        """Cover exactly `length` elements: yields (start, count) inside a loop over full runs, then for the rest."""
+        whole = length - length % run
+        if whole:
+            with self.loop(0, whole, run) as start:
+                yield start, run
+        if length > whole:
+            yield whole, length - whole
+
+    def add(self, a: Offset, b: Offset, times: int = 1) -> Offset:
+        """a + b * times."""
+        if isinstance(b, int) or times == 0:
+            b = b * times if isinstance(b, int) else 0
+            return a + b if isinstance(a, int) else self.let(f"add nsw i64 {a}, {b}") if b else a
+        scaled = b if times == 1 else self.let(f"mul nsw i64 {b}, {times}")
+        return self.let(f"add nsw i64 {a}, {scaled}") if a else scaled
+
+    def place(self, base: str, byte: Offset) -> str:
+        return self.let(f"getelementptr inbounds i8, ptr {base}, i64 {byte}") if byte else base
+
+    def temporary(self, size: int, dtype: str) -> str:
+        return self.place("%scratch", self.module.scratch.reserve(self.module.bytes(size, dtype)))
+
+    def element(self, array: str, index: Offset, dtype: str) -> str:
+        return self.place(array, self.add(0, index, self.lanes * BYTES[dtype]))
+
+    def load(self, array: str, index: Offset, dtype: str, count: int = 1) -> str:
+        address = self.element(array, index, dtype)
+        return self.let(f"load {vector(dtype, count * self.lanes)}, ptr {address}, align {BYTES[dtype]}")
+
+    def store(self, value: str, array: str, index: Offset, dtype: str, count: int = 1) -> None:
+        address = self.element(array, index, dtype)
+        self.do(f"store {vector(dtype, count * self.lanes)} {value}, ptr {address}, align {BYTES[dtype]}")
+
+    def copy(self, target: str, source: str, size: int) -> None:
+        self.module.declare("void @llvm.memcpy.p0.p0.i64(ptr, ptr, i64, i1)")
+        self.do(f"call void @llvm.memcpy.p0.p0.i64(ptr {target}, ptr {source}, i64 {size}, i1 false)")
+
+    def clear(self, target: str, size: int) -> None:
+        self.module.declare("void @llvm.memset.p0.i64(ptr, i8, i64, i1)")
+        self.do(f"call void @llvm.memset.p0.i64(ptr {target}, i8 0, i64 {size}, i1 false)")
+
+    def splat(self, scalar: str, dtype: str, width: int) -> str:
+        single = self.let(f"insertelement {vector(dtype, 1)} poison, {SCALARS.get(dtype, dtype)} {scalar}, i32 0")
+        return self.spread(single, dtype, width)
+
+    def spread(self, element: str, dtype: str, count: int) -> str:
+        """Repeat a vector of width one."""
+        if count == 1:
+            return element
+        kind = vector(dtype, 1)
+        return self.let(f"shufflevector {kind} {element}, {kind} poison, <{count} x i32> zeroinitializer")
+
+    def fold(self, value: str, dtype: str, count: int) -> str:
+        """Sum a run of elements into one."""
+        if count == 1:
+            return value
+        name, scalar = f"@llvm.vector.reduce.fadd.v{count}{dtype}", SCALARS[dtype]
+        self.module.declare(f"{scalar} {name}({scalar}, {vector(dtype, count)})")
+        return self.splat(
+            self.let(f"call reassoc {scalar} {name}({scalar} -0.0, {vector(dtype, count)} {value})"), dtype, 1
+        )
+
+    def intrinsic(self, name: str, dtype: str, width: int, *args: str) -> str:
+        kind, full = vector(dtype, width), f"@llvm.{name}.v{width}{dtype}"
+        self.module.declare(f"{kind} {full}({', '.join([kind] * len(args))})")
+        return self.let(f"call {kind} {full}({', '.join(f'{kind} {arg}' for arg in args)})")
+
+    def truth(self, value: str, dtype: str, width: int) -> str:
+        return self.let(f"fcmp une {vector(dtype, width)} {value}, zeroinitializer")
+
+    def any(self, mask: str) -> str:
+        """Whether a mask is set in any lane."""
+        bits = self.let(f"bitcast <{self.lanes} x i1> {mask} to i{self.lanes}")
+        return self.let(f"icmp ne i{self.lanes} {bits}, 0")
+
+    def select(self, mask: str, yes: str, no: str, dtype: str, width: int) -> str:
+        kind = vector(dtype, width)
+        return self.let(f"select <{width} x i1> {mask}, {kind} {yes}, {kind} {no}")
+
+    def gather(self, base: str, offsets: str, dtype: str) -> str:
+        """Load one number for each lane, from `base` at that lane's offset."""
+        lanes, kind, addresses = self.lanes, vector(dtype, self.lanes), self._addresses(base, offsets, dtype)
+        if lanes == 1:
+            return self.load(addresses, 0, dtype)
+        name = f"@llvm.masked.gather.v{lanes}{dtype}.v{lanes}p0"
+        self.module.declare(f"{kind} {name}(<{lanes} x ptr>, i32, <{lanes} x i1>, {kind})")
+        every = f"<{lanes} x i1> splat (i1 true)"
+        return self.let(f"call {kind} {name}(<{lanes} x ptr> {addresses}, i32 {BYTES[dtype]}, {every}, {kind} poison)")
+
+    def scatter(self, value: str, base: str, offsets: str, dtype: str, mask: str = "splat (i1 true)") -> None:
+        """The reverse of `gather`. With a single lane the caller must test the mask."""
+        lanes, kind, addresses = self.lanes, vector(dtype, self.lanes), self._addresses(base, offsets, dtype)
+        if lanes == 1:
+            self.store(value, addresses, 0, dtype)
+            return
+        name = f"@llvm.masked.scatter.v{lanes}{dtype}.v{lanes}p0"
+        self.module.declare(f"void {name}({kind}, <{lanes} x ptr>, i32, <{lanes} x i1>)")
+        self.do(
+            f"call void {name}({kind} {value}, <{lanes} x ptr> {addresses}, i32 {BYTES[dtype]}, <{lanes} x i1> {mask})"
+        )
+
+    def _addresses(self, base: str, offsets: str, dtype: str) -> str:
+        if self.lanes == 1:
+            offset = self.let(f"extractelement <1 x i64> {offsets}, i32 0")
+            return self.let(f"getelementptr {SCALARS[dtype]}, ptr {base}, i64 {offset}")
+        return self.let(f"getelementptr {SCALARS[dtype]}, ptr {base}, <{self.lanes} x i64> {offsets}")

@@ -1,0 +1,215 @@
+"""Variables, branches and loops around graphs: the language in which the step loops are written.
+
+A kernel is called as `kernel(header, state, scratch, tape, count)`. The header holds its named settings and the
+addresses of the caller's arrays. All variables live in `state`, so a kernel can stop, let Python handle Ctrl-C, and
+go on; and a copy of `state` is a checkpoint.
+"""
+
+import contextlib
+import ctypes
+import os
+import struct
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+from . import graph as g
+from .codegen import SHORT, Block
+from .graph import F64, Node, Operand
+from .ir import BYTES, Arena, Code, Module, Offset, vector
+
+_SIGNATURE = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_char_p, *[ctypes.c_void_p] * 3, ctypes.c_int64)
+_MARGIN = 128  # bytes that a loop over whole registers may read past an array
+_lock = threading.Lock()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
+
+
+@dataclass(frozen=True)
+class Compiled:
+    function: Any
+    owner: Any  # the execution engine; the code is freed with it
+    names: tuple[str, ...]
+    layout: struct.Struct
+    state_bytes: int
+    scratch_bytes: int
+    record_bytes: int
+
+    def header(self, values: Mapping[str, float]) -> bytes:
+        return self.layout.pack(*[values[name] for name in self.names])
+
+
+class Kernel:
+    def __init__(self, lanes: int) -> None:
+        self.lanes = lanes
+        self._module = Module(lanes)
+        self._code = Code(
+            self._module,
+            "i64 @kernel(ptr noalias %header, ptr noalias %state, ptr noalias %scratch, ptr %tape, i64 %count)",
+        )
+        self._state = Arena()
+        self._variables: dict[Node, int] = {}
+        self._header: dict[str, str] = {}
+        self._record_bytes = 0
+        self._records = self._code.cell("i64", "0")
+
+    def variable(self, size: int = 1, dtype: str = F64) -> Node:
+        """A new variable. Its first value is zero."""
+        node = g.leaf(size, dtype)
+        self._variables[node] = self._state.reserve(self._module.bytes(size, dtype))
+        return node
+
+    def end_record(self) -> None:
+        """The variables so far make up a record of the tape."""
+        self._record_bytes = self._state.size
+
+    def _slot(self, name: str, kind: str) -> int:
+        self._header[name] = kind
+        return list(self._header).index(name)
+
+    def setting(self, name: str) -> Node:
+        return Node("header", (), 1, F64, self._slot(name, "d"))
+
+    def lane(self) -> Node:
+        return Node("lane", (), 1, F64)
+
+    def read(self, array: str, offset: Operand, size: int, dtype: str) -> Node:
+        start = offset if isinstance(offset, Node) else g.const(offset, F64)
+        return Node("read", (start,), size, dtype, self._slot(array, "Q"))
+
+    def _block(self, outputs: Sequence[Node], targets: Sequence[Node] = ()) -> tuple[Block, list[str]]:
+        used = [node for node in g.topological(outputs) if node in self._variables]
+        leaves = {node: self._code.place("%state", self._variables[node]) for node in used}
+        places = [self._code.place("%state", self._variables[node]) for node in targets]
+        direct = [None if node in leaves else place for node, place in zip(targets, places, strict=True)]
+        return Block(self._code, outputs, leaves, direct), places
+
+    def assign(self, values: Mapping[Node, Operand]) -> None:
+        """Set variables, all from the values that they had before."""
+        nodes = [
+            g.expand(g.cast(x, target.dtype) if isinstance(x, Node) else g.const(x, target.dtype), target.size)
+            for target, x in values.items()
+        ]
+        block, places = self._block(nodes, list(values))
+        for node in block.outputs:
+            block.detach(node)
+        for node, place in zip(block.outputs, places, strict=True):
+            block.store(node, place)
+
+    def keep(self, *values: Node) -> list[Node]:
+        """Compute values now, into new variables."""
+        variables = [self.variable(x.size, x.dtype) for x in values]
+        self.assign(dict(zip(variables, values, strict=True)))
+        return variables
+
+    def write(self, mask: Node, *rows: tuple[str, Node, Node], add: bool = False) -> None:
+        """In the masked lanes, store each (array, offset, value) in the caller's array, or add it there."""
+        code = self._code
+        block, _ = self._block([mask, *(node for _, *nodes in rows for node in nodes)])
+        lanes = code.truth(block.element(block.outputs[0]), mask.dtype, self.lanes)
+        with code.when(code.any(lanes)):
+            for (array, _, _), start, value in zip(rows, block.outputs[1::2], block.outputs[2::2], strict=True):
+                base = code.let(f"load ptr, ptr {code.place('%header', 8 * self._slot(array, 'Q'))}")
+                offsets, dtype = block.offsets(start), value.dtype
+                for i, item in self._elements(block, value):
+                    place = code.place(base, code.add(0, i, BYTES[dtype]))
+                    if add:
+                        item = code.let(
+                            f"fadd {vector(dtype, self.lanes)} {code.gather(place, offsets, dtype)}, {item}"
+                        )
+                    code.scatter(item, place, offsets, dtype, lanes)
+
+    def _elements(self, block: Block, node: Node) -> Iterator[tuple[Offset, str]]:
+        if node.size <= SHORT:
+            yield from ((i, block.element(node, i)) for i in range(node.size))
+        else:
+            with self._code.loop(0, node.size) as i:
+                yield i, self._code.load(block.address(node), i, node.dtype)
+
+    def _any(self, condition: Node) -> str:
+        block, _ = self._block([condition])
+        return self._code.any(self._code.truth(block.element(block.outputs[0]), condition.dtype, self.lanes))
+
+    def when(self, condition: Node) -> contextlib.AbstractContextManager[None]:
+        """A branch that all lanes take if the condition holds in any."""
+        return self._code.when(self._any(condition))
+
+    def repeat(self, condition: Node) -> contextlib.AbstractContextManager[None]:
+        return self._code.repeat(lambda: self._any(condition))
+
+    @contextlib.contextmanager
+    def writing_records(self, condition: Node) -> Iterator[None]:
+        """Repeat at most `count` times, while the condition holds. The kernel returns how many records it pushed."""
+        code = self._code
+        left = code.cell("i64", "%count")
+
+        def going() -> str:
+            remaining = code.let(f"load i64, ptr {left}")
+            code.do(f"store i64 {code.add(remaining, -1)}, ptr {left}")
+            return code.let(f"and i1 {code.let(f'icmp sgt i64 {remaining}, 0')}, {self._any(condition)}")
+
+        with code.repeat(going):
+            yield
+        with code.when(code.let(f"xor i1 {self._any(condition)}, true")):  # finished: return the complement
+            code.do(f"store i64 {code.add(-1, code.let(f'load i64, ptr {self._records}'), -1)}, ptr {self._records}")
+
+    def push_record(self) -> None:
+        code = self._code
+        with code.when(code.let("icmp ne ptr %tape, null")):
+            index = code.let(f"load i64, ptr {self._records}")
+            code.copy(code.place("%tape", code.add(0, index, self._record_bytes)), "%state", self._record_bytes)
+            code.do(f"store i64 {code.add(index, 1)}, ptr {self._records}")
+
+    @contextlib.contextmanager
+    def reading_records(self, reverse: bool) -> Iterator[None]:
+        """Repeat for each of `count` records, with the record's variables set from it."""
+        code = self._code
+        with code.loop(0, "%count") as i:
+            index = code.add(code.add("%count", -1), i, -1) if reverse else i
+            code.copy("%state", code.place("%tape", code.add(0, index, self._record_bytes)), self._record_bytes)
+            yield
+
+    def compile(self) -> Compiled:
+        self._code.finish(f"ret i64 {self._code.let(f'load i64, ptr {self._records}')}")
+        with _lock:
+            engine = _compile("\n".join(self._module.lines))
+            function = _SIGNATURE(engine.get_function_address("kernel"))
+        layout = struct.Struct("=" + "".join(self._header.values()))
+        sizes = (self._state.size + _MARGIN, self._module.scratch.size + _MARGIN, self._record_bytes)
+        return Compiled(function, engine, tuple(self._header), layout, *sizes)
+
+
+@cache
+def _host() -> tuple[Any, dict[str, Any]]:
+    import llvmlite.binding as llvm
+
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    options = {
+        "cpu": llvm.get_host_cpu_name(),
+        "features": llvm.get_host_cpu_features().flatten(),
+        "opt": 2,
+        "jit": True,
+    }
+    return llvm.Target.from_default_triple(), options
+
+
+def _compile(text: str) -> Any:
+    import llvmlite.binding as llvm
+
+    target, options = _host()
+    machine = target.create_target_machine(**options)
+    module = llvm.parse_assembly(text)
+    module.triple, module.data_layout = machine.triple, str(machine.target_data)
+    module.verify()
+    # The code is already vectorised and fused, so a few cheap passes do as well as -O2.
+    passes = llvm.create_new_module_pass_manager()
+    passes.add_sroa_pass()
+    passes.add_instruction_combine_pass()
+    passes.add_simplify_cfg_pass()
+    passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(speed_level=1)))
+    engine = llvm.create_mcjit_compiler(module, machine)
+    engine.finalize_object()
+    return engine

@@ -1,0 +1,1 @@
+"""Records what a vector field does, so that it can be replayed, rewritten and compiled."""

@@ -1,0 +1,239 @@
+"""A user's `f` with everything that it reads, as found by recording it once at the start of a solve."""
+
+import contextlib
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .._inputs import tensors_in
+from .recorder import Recorder
+from .tape import GRADIENT, STATE, TIME, Call, Site, Slot, Tape
+
+_MOST_TAPES = 128
+_tapes: OrderedDict[Any, Tape] = OrderedDict()
+_lock = threading.Lock()
+
+# The user's f, with the tensors in `params` as a flat list.
+Model = Callable[[Tensor, Tensor, Sequence[Tensor]], Any]
+
+
+@dataclass
+class Field:
+    model: Model
+    code: Any  # identifies the source of f
+    shape: torch.Size  # of one member's state
+    parameters: int  # how many of the first inputs come from `params`
+    inputs: list[Tensor]  # parameters, then captured tensors
+    batched: tuple[bool, ...]
+    numbers: list[float]
+    tape: Tape | None  # None if f must be called each time
+    obstacle: Site | None  # why there is no tape
+    recorder: Recorder  # holds the values of the recorded call
+    result: Any  # and what it returned
+    member: int | None = None  # the member of an ensemble that this field is narrowed to
+
+    def select(self, members: Tensor) -> "Field":
+        inputs = [x[members.to(x.device)] if varies else x for x, varies in zip(self.inputs, self.batched, strict=True)]
+        return replace(self, inputs=inputs)
+
+    def site(self, position: int) -> Site:
+        """The user's line that made a call of the tape."""
+        sites = self.tape.sites.get(self.code) if self.tape else None
+        position = self.tape.derived["origins"][position] if self.tape and self.tape.row is not None else position
+        return sites[position] if isinstance(sites, list) else Site("an operation", "f", 0)
+
+
+def watch(
+    model: Model, t: Tensor, y: Tensor, leaves: Sequence[tuple[Tensor, bool]], **options: Any
+) -> tuple[Recorder, Any]:
+    """Call f under a recorder with the given options. `leaves` are the parameters and whether each is batched."""
+    recorder = Recorder(t, y)
+    recorder.__dict__.update(options)
+    seen = [recorder.parameter(*leaf) for leaf in leaves]
+    try:
+        with recorder:
+            result = model(t, y, seen)
+    finally:
+        recorder.undo()
+    return recorder, result
+
+
+def record(
+    model: Model, code: Any, time: float, state: Tensor, leaves: Sequence[tuple[Tensor, bool]], **options: Any
+) -> Field:
+    """Record f at one point."""
+    # Autograd is on so that f may differentiate with respect to y, and so that work out of the recorder's sight shows.
+    tracked = not torch.is_inference_mode_enabled()
+    t = torch.scalar_tensor(time, dtype=state.dtype, device=state.device).requires_grad_(tracked)
+    y = state.detach().requires_grad_(tracked)
+    with torch.set_grad_enabled(tracked):
+        recorder, result = watch(model, t, y, leaves, **options)
+        check_result(result, y.shape)
+        template = recorder.result(result)
+        tape, obstacle = None, recorder.obstacle
+        if obstacle is None:
+            tape = _intern(recorder, template, y)
+            if code not in tape.sites:
+                again = watch(model, t, y, leaves, **{**options, "sites": [], "adopts": None})
+                _remember(tape, code, recorder, template, *again)
+            if isinstance(verdict := tape.sites.get(code), Site):
+                tape, obstacle = None, verdict
+    batched = tape.batched if tape else _batched(recorder)
+    inputs = list(recorder.inputs)
+    if recorder.hidden:  # such as the weights of a TorchScript module
+        known = {id(x) for x in (t, y, *inputs)}
+        inputs += [x for x in origins(tensors_in(result), recorder.first_node)[0] if id(x) not in known]
+        batched += (False,) * (len(inputs) - len(batched))
+    numbers = [recorder.values[slot] for slot in recorder.number_slots]
+    member = options.get("member")
+    return Field(model, code, y.shape, len(leaves), inputs, batched, numbers, tape, obstacle, recorder, result, member)
+
+
+def _batched(recorder: Recorder) -> tuple[bool, ...]:
+    return tuple(source[3] for source in recorder.sources if len(source) == 4)
+
+
+def make_tape(recorder: Recorder, result: Any) -> Tape:
+    slots = [
+        Slot(
+            tuple(value.shape), value.stride() if value.layout == torch.strided else (), value.dtype, flags & ~GRADIENT
+        )
+        if isinstance(value, Tensor)
+        else Slot((), (), None, 0)
+        for value, flags in zip(recorder.values, recorder.depends, strict=True)
+    ]
+    calls, overwritten = [Call(*call) for call in recorder.calls], frozenset(recorder.overwritten)
+    inputs, numbers = list(recorder.input_slots), recorder.number_slots
+    return Tape(calls, slots, inputs, _batched(recorder), numbers, result, overwritten, recorder.altered)
+
+
+def origins(results: Sequence[Tensor], first_node: int) -> tuple[list[Tensor], bool]:
+    """The leaves that autograd reaches from the results, and whether it reaches work done before `first_node`."""
+    leaves, older = [], False
+    seen, stack = set(), [result.grad_fn for result in results]
+    while stack:
+        node: Any = stack.pop()
+        if node is None or node in seen:
+            continue
+        seen.add(node)
+        if hasattr(node, "variable"):
+            leaves.append(node.variable)
+        elif node._sequence_nr() < first_node:
+            older = True
+        else:
+            stack += [parent for parent, _ in node.next_functions]
+    return leaves, older
+
+
+def _intern(recorder: Recorder, result: Any, y: Tensor) -> Tape:
+    key = (tuple(recorder.calls), tuple(recorder.sources), result, y.shape, y.dtype, recorder.altered)
+    tape = _tapes.get(key)
+    if tape is None:
+        tape = make_tape(recorder, result)
+        with _lock:
+            _tapes[key] = tape
+            if len(_tapes) > _MOST_TAPES:
+                _tapes.popitem(last=False)
+    return tape
+
+
+def _remember(tape: Tape, code: Any, first: Recorder, template: Any, second: Recorder, result: Any) -> None:
+    """Compare two recordings at one point: an f that keeps state or draws NumPy's random numbers has no one record."""
+    same = (
+        second.result(result) == template
+        and (first.calls, first.sources) == (second.calls, second.sources)
+        and all(repr(first.values[slot]) == repr(second.values[slot]) for slot in first.number_slots)
+        and all(a is b or _same_values(a, b) for a, b in zip(first.inputs, second.inputs, strict=True))
+    )
+    impure = Site(
+        "values that change from call to call", getattr(code, "co_filename", "f"), getattr(code, "co_firstlineno", 0)
+    )
+    with _lock:
+        if len(tape.sites) >= _MOST_TAPES:
+            del tape.sites[next(iter(tape.sites))]
+        tape.sites[code] = second.sites if same and second.sites is not None else impure
+
+
+def _same_values(a: Tensor, b: Tensor) -> bool:
+    return bool(((a == b) | (a != a)).all())
+
+
+def _shape_of(result: Any) -> tuple[int, ...]:
+    if isinstance(result, Tensor):
+        if result.is_complex():
+            raise TypeError(f"f returned {result.dtype}; only real states are supported. Use torch.view_as_real.")
+        return result.shape
+    if isinstance(result, list | tuple):
+        shapes = {_shape_of(item) for item in result}
+        if len(shapes) > 1:
+            raise ValueError(
+                f"f returned a list whose items have the shapes {sorted(map(tuple, shapes))}. "
+                "Return one scalar for each component, or join the parts with torch.cat."
+            )
+        return (len(result), *(shapes.pop() if shapes else ()))
+    if isinstance(result, int | float | np.number | np.ndarray):
+        return np.shape(result)
+    raise TypeError(f"f returned {result!r:.80}. It must return dy/dt, as a tensor or a list of scalars.")
+
+
+def check_result(result: Any, shape: torch.Size) -> None:
+    found = _shape_of(result)
+    if found != shape:
+        raise ValueError(
+            f"f returned the shape {tuple(found)}, but y0 has the shape {tuple(shape)}. "
+            "Return one derivative for each component of the state; nothing is broadcast."
+        )
+
+
+def refuse_cuts(cuts: Sequence[tuple[int, Site]], needed: int) -> None:
+    """Raise if f breaks autograd's chain for something that the gradient needs (`needed` has the tape's flags)."""
+    for depends, site in cuts:
+        if depends & needed:
+            remedy = (
+                "Differentiate with respect to y itself, which already requires a gradient, with create_graph=True."
+                if "grad" in site.what
+                else "Return a list, use torch.stack, and keep values as tensors (torch.exp, not math.exp or NumPy)."
+            )
+            raise ValueError(f"f cuts the gradient with {site}, so part of it would be silently missing. {remedy}")
+
+
+def needed_flags(wanted: bool, timed: bool) -> int:
+    """Which of f's arguments a gradient passes through."""
+    return GRADIENT | STATE * wanted | TIME * timed
+
+
+class RandomState:
+    """The state of every generator that f may draw from."""
+
+    def __init__(self, device: torch.device, generators: Sequence[torch.Generator] = ()) -> None:
+        self._device = device
+        self._module = getattr(torch, device.type) if device.type in ("cuda", "mps", "xpu") else None
+        self._generators = [torch.default_generator, *generators]
+        self._states = [generator.get_state() for generator in self._generators]
+        if self._module:
+            self._states.append(self._module.get_rng_state(device))
+
+    def restore(self) -> None:
+        for generator, state in zip(self._generators, self._states, strict=False):
+            generator.set_state(state)
+        if self._module:
+            self._module.set_rng_state(self._states[-1], self._device)
+
+    def matches(self, other: "RandomState") -> bool:
+        return len(self._states) == len(other._states) and all(map(torch.equal, self._states, other._states))
+
+    @contextlib.contextmanager
+    def revisited(self) -> Iterator[None]:
+        """Draw from this state inside the block, and leave the present one as it is."""
+        present = RandomState(self._device, self._generators[1:])
+        self.restore()
+        try:
+            yield
+        finally:
+            present.restore()

@@ -1,0 +1,110 @@
+"""The allow-list: which torch functions may be recorded, by name, and what kind each is."""
+
+from enum import Enum, auto
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+
+class Kind(Enum):
+    METADATA = auto()  # looks at shapes or types only, and is not recorded
+    ELEMENTWISE = auto()  # Python numbers among its operands are run-time inputs
+    MOVEMENT = auto()  # only rearranges elements
+    FACTORY = auto()  # makes a tensor from Python values
+    PURE = auto()  # any other function of its arguments alone, with a fixed result shape
+    READ = auto()  # hands values to Python
+    OTHER = auto()
+
+
+class Operation(NamedTuple):
+    name: str
+    kind: Kind
+    in_place: bool
+
+
+def _names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+COMPARISONS = _names("gt ge lt le")
+STEPS = _names("sign heaviside floor ceil round trunc frac remainder fmod floor_divide rfloordiv rmod")
+CASTS = _names("to type type_as float double int long bool cpu")
+LIKE = _names("zeros_like ones_like empty_like full_like new_zeros new_ones new_empty new_full")
+FROM_DATA = _names("tensor as_tensor asarray new_tensor")
+# These are pure unless their flag `training` is set.
+TRAINING = _names("batch_norm dropout dropout1d dropout2d dropout3d alpha_dropout rrelu")
+
+_KINDS = {
+    Kind.METADATA: _names(
+        """shape size dim ndim ndimension numel nelement len dtype device layout is_cuda is_cpu is_mps is_meta
+        is_sparse is_nested is_floating_point is_complex is_contiguous stride element_size requires_grad is_leaf
+        grad_fn result_type hash repr format"""
+    ),
+    Kind.ELEMENTWISE: COMPARISONS | STEPS | _names(
+        """add sub rsub mul div rdiv neg positive pow rpow square sqrt rsqrt reciprocal exp exp2 expm1 log log2 log10
+        log1p sin cos tan asin acos atan atan2 sinh cosh tanh asinh acosh atanh erf erfc abs hypot xlogy logaddexp
+        sigmoid logit relu relu6 leaky_relu elu selu celu gelu silu mish softplus softsign log_sigmoid hardtanh
+        hardsigmoid hardswish tanhshrink maximum minimum clamp clamp_min clamp_max where masked_fill lerp addcmul
+        addcdiv eq ne logical_and logical_or logical_xor logical_not isnan isfinite deg2rad rad2deg fill zero copy"""
+    ),
+    Kind.MOVEMENT: _names(
+        """getitem setitem unbind select narrow split chunk tensor_split stack cat hstack vstack column_stack roll flip
+        fliplr flipud reshape reshape_as view view_as flatten unflatten ravel squeeze unsqueeze expand expand_as
+        broadcast_to broadcast_tensors repeat tile repeat_interleave permute transpose swapaxes movedim t T mT clone
+        contiguous diag diagonal diag_embed tril triu index_select gather take pad atleast_1d atleast_2d unfold"""
+    ),
+    Kind.FACTORY: FROM_DATA | _names("zeros ones empty full eye arange linspace logspace scalar_tensor"),
+    Kind.PURE: CASTS | LIKE | TRAINING | _names(
+        """sum mean prod cumsum diff max min amax amin any all norm vector_norm logsumexp softmax log_softmax matmul
+        rmatmul mm mv bmm dot inner outer addmm addmv linear einsum cross trace index_add detach data sample
+        conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d avg_pool1d avg_pool2d avg_pool3d
+        max_pool1d max_pool2d max_pool3d adaptive_avg_pool1d adaptive_avg_pool2d interpolate layer_norm group_norm
+        rms_norm normalize prelu glu bilinear embedding std var median cumprod sort argmax argmin argsort searchsorted
+        bucketize scatter scatter_add index_put tensordot kron cdist inverse det matrix_exp matrix_power lgamma
+        digamma erfinv sinc i0 nan_to_num copysign fmax fmin isinf trapezoid real imag complex conj"""
+    ),
+    Kind.READ: _names("item tolist numpy array __float__ __int__ __bool__ __index__ __complex__ equal allclose"),
+}  # fmt: skip
+_KIND_OF = {name: kind for kind, names in _KINDS.items() for name in names}
+_PURE_FAMILIES = ("linalg_", "special_", "fft_")
+
+_SYNONYMS = {
+    synonym: name
+    for name, synonyms in {
+        "add": "radd", "sub": "subtract", "mul": "rmul multiply", "div": "truediv true_divide divide",
+        "rdiv": "rtruediv", "neg": "negative", "positive": "pos", "abs": "absolute", "sign": "sgn", "trunc": "fix",
+        "floor_divide": "floordiv", "remainder": "mod", "clamp": "clip", "cat": "concat concatenate",
+        "asin": "arcsin", "acos": "arccos", "atan": "arctan", "atan2": "arctan2", "asinh": "arcsinh",
+        "acosh": "arccosh", "atanh": "arctanh", "sigmoid": "expit", "gt": "greater", "ge": "greater_equal",
+        "lt": "less", "le": "less_equal", "ne": "not_equal", "logical_and": "and bitwise_and",
+        "logical_or": "or ror bitwise_or", "logical_xor": "xor bitwise_xor", "logical_not": "invert bitwise_not",
+        "movedim": "moveaxis",
+    }.items()
+    for synonym in synonyms.split()
+}  # fmt: skip
+_AUGMENTED = _names("iadd isub imul idiv itruediv ipow imod ifloordiv iand ior ixor")
+
+
+@lru_cache(maxsize=4096)
+def describe(function: Any) -> Operation:
+    """Name a function that reached the recorder, such that its spellings as method, operator and function agree."""
+    name: str = getattr(function, "__name__", "")
+    if name == "__get__":
+        name = getattr(function.__self__, "__name__", name)
+    if not (getattr(function, "__module__", None) or "torch").startswith(("torch", "odefit")):
+        return Operation(name, Kind.OTHER, False)
+    in_place = name == "__setitem__" or (name.endswith("_") and not name.endswith("__"))
+    if name == "__rand__":
+        name = "logical_and"
+    elif name not in _KIND_OF:
+        name = name.strip("_")
+    if name in _AUGMENTED:
+        name, in_place = name[1:], True
+    family = name.startswith(_PURE_FAMILIES)
+    short = name.split("_", 1)[1] if family else name
+    name = _SYNONYMS.get(short, short)
+    kind = _KIND_OF.get(name, Kind.PURE if family else Kind.OTHER)
+    if name == "requires_grad" and in_place:
+        return Operation("requires_grad_", Kind.OTHER, False)
+    if in_place and kind is Kind.MOVEMENT and name != "setitem":
+        kind = Kind.OTHER  # changes the shape of an existing tensor
+    return Operation(name, kind, in_place)

@@ -1,0 +1,202 @@
+"""Finds where a tape jumps or bends at known times, and rewrites it to look those places up by segment."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._signal import TERMS
+from .operations import COMPARISONS, Kind, describe
+from .tape import DYNAMIC, SLICE, T_SLOT, TIME, Call, Slot, Tape, Template, fill, literal, operand_slots
+
+_ZERO = literal(0.0)
+_LINEAR = frozenset("add sub rsub neg positive to float double type_as mul div".split())
+_BENDS_AT_ZERO = frozenset("abs relu sign heaviside".split())
+_BENDS_AT_OPERANDS = frozenset("maximum minimum max min clamp clamp_min clamp_max".split())
+
+
+class Crossing(NamedTuple):
+    """The times at which `left + sign * right` is zero. Both sides are affine in t, elementwise."""
+
+    position: int  # of the call on the tape
+    left: Template
+    right: Template
+    sign: float = -1.0
+    decides: bool = False  # the call is this very comparison, so the segment can answer it
+
+
+class Sampling(NamedTuple):
+    """A signal, read at an argument that is affine in t."""
+
+    position: int
+    kind: str
+    times: int
+    values: int
+    argument: int
+
+
+@dataclass
+class Switches:
+    crossings: list[Crossing]
+    samplings: list[Sampling]
+    calls: list[Call]  # those that compute their operands
+
+    def __bool__(self) -> bool:
+        return bool(self.crossings or self.samplings)
+
+
+def find_switches(tape: Tape) -> Switches:
+    if "switches" not in tape.derived:
+        tape.derived["switches"] = _find(tape)
+    switches: Switches = tape.derived["switches"]
+    return switches
+
+
+def _find(tape: Tape) -> Switches:
+    affine, folded = {T_SLOT}, {}  # folded: the slot of |x| -> the slot of x
+    unknown: set[int] = set()  # results that a replay would not reproduce
+    crossings: list[Crossing] = []
+    samplings: list[Sampling] = []
+
+    def known(template: Template) -> bool:
+        if type(template) is not int:
+            return type(template[2]) in (int, float)
+        return template not in unknown and (template in affine or not tape.slots[template].depends & DYNAMIC)
+
+    for position, call in enumerate(tape.calls):
+        name, kind, in_place = describe(call.function)
+        operands, args = operand_slots(call), call.args
+        timed = [slot for slot in operands if tape.slots[slot].depends & TIME]
+        if in_place and tape.slots[args[0]].depends == TIME:
+            affine -= {args[0], *tape.overwritten}
+        if kind is Kind.OTHER or not all(map(known, operands)):
+            unknown.update(call.outputs)
+            sides = [side for side in args[:2] if name in COMPARISONS and len(args) == 2]
+            for side, other in zip(sides, sides[::-1], strict=True):
+                if side in folded and known(other):
+                    crossings += [Crossing(position, folded[side], other, sign) for sign in (-1.0, 1.0)]
+        elif not timed or in_place:
+            continue
+        elif name in COMPARISONS and len(args) == 2:
+            crossings.append(Crossing(position, *args, decides=True))
+        elif name in _BENDS_AT_ZERO:
+            crossings.append(Crossing(position, args[0], _ZERO))
+            folded |= {call.outputs[0]: args[0]} if name == "abs" else {}
+        elif name in _BENDS_AT_OPERANDS and len(call.outputs) == 1:
+            crossings += [Crossing(position, args[0], slot) for slot in operands[1:]]
+        elif name == "sample" and timed == [args[3]]:
+            samplings.append(Sampling(position, args[0][2], *args[1:]))
+        elif kind is Kind.MOVEMENT or (name in _LINEAR and _is_linear(name, call, timed, tape)):
+            affine.update(call.outputs)
+    wanted = [x for c in crossings for x in (c.left, c.right) if type(x) is int] + [x for s in samplings for x in s[2:]]
+    return Switches(crossings, samplings, tape.needed_for(wanted))
+
+
+def _is_linear(name: str, call: Call, timed: list[int], tape: Tape) -> bool:
+    dtype = tape.slots[call.outputs[0]].dtype if call.outputs else None
+    if dtype is None or not dtype.is_floating_point:
+        return False
+    if name == "div":
+        return timed == [call.args[0]] and not call.kwargs
+    return name != "mul" or len(timed) == 1
+
+
+def evaluate(
+    tape: Tape, switches: Switches, inputs: Sequence[Any], numbers: Sequence[float], reach: float
+) -> list[Tensor]:
+    """For one member: offset and slope in t of each crossing, then times, values, offset and slope of each signal."""
+    given = [*zip(tape.inputs, inputs, strict=True), *zip(tape.numbers, numbers, strict=True)]
+    state = torch.zeros(tape.slots[1].shape, dtype=torch.float64)  # only its shape can matter
+    early, late = (
+        tape.run([*given, (T_SLOT, torch.scalar_tensor(t, dtype=torch.float64)), (1, state)], switches.calls)
+        for t in (0.0, reach)
+    )
+
+    def line(template: Template) -> tuple[Tensor, Tensor]:
+        offset, far = (torch.as_tensor(fill(template, values), dtype=torch.float64) for values in (early, late))
+        timed = type(template) is int and tape.slots[template].depends & TIME
+        return offset, (far - offset) / reach if timed else torch.zeros_like(offset)
+
+    results: list[Tensor] = []
+    for crossing in switches.crossings:
+        results += [a + crossing.sign * b for a, b in zip(line(crossing.left), line(crossing.right), strict=True)]
+    for sampling in switches.samplings:
+        results += [early[sampling.times].double(), early[sampling.values].double(), *line(sampling.argument)]
+    return results
+
+
+def is_tabled(tape: Tape, sampling: Sampling) -> bool:
+    """Whether the event table can hold a signal's pieces: it has one row a segment, so for one argument."""
+    return math.prod(tape.slots[sampling.argument].shape) == 1
+
+
+def _signal_columns(tape: Tape, sampling: Sampling) -> int:
+    return 1 + TERMS[sampling.kind] * math.prod(tape.slots[sampling.values].shape[1:])
+
+
+def rewritten(tape: Tape, columns: int, batched: bool, position_column: int) -> Tape:
+    """The tape with its switches answered from a row of the event table.
+
+    Each deciding comparison gains two inputs, A and B, and compares `segment * A + B` with zero. Each tabled signal
+    becomes a polynomial whose origin and coefficients follow `position_column` in the row.
+    """
+    key = f"rewritten {columns} {batched}"
+    if key not in tape.derived:
+        tape.derived[key] = _Rewriter(tape, columns, batched, position_column).tape
+    result: Tape = tape.derived[key]
+    return result
+
+
+class _Rewriter:
+    def __init__(self, old: Tape, columns: int, batched: bool, position_column: int) -> None:
+        switches = find_switches(old)
+        self.tape = new = replace(
+            old, calls=[], slots=list(old.slots), inputs=list(old.inputs), altered=True, derived={}
+        )
+        self._origins = new.derived["origins"] = []  # for each call, the position of the one that it came from
+        new.row = row = self._slot((columns,), TIME)
+        deciding = {crossing.position for crossing in switches.crossings if crossing.decides}
+        tabled = {sampling.position: sampling for sampling in switches.samplings if is_tabled(old, sampling)}
+        column = position_column + 1
+        for self._position, call in enumerate(old.calls):
+            if self._position in deciding:
+                shape = old.slots[call.outputs[0]].shape
+                factor, shift = self._slot(shape, 0), self._slot(shape, 0)
+                new.inputs += [factor, shift]
+                new.batched += (batched, batched)
+                segment = self._call(Tensor.__getitem__, (), row, literal(position_column))
+                call = call._replace(args=(self._call(torch.addcmul, shape, shift, segment, factor), _ZERO))
+            elif self._position in tabled:
+                call = self._polynomial(row, column, tabled[self._position], call)
+                column += _signal_columns(old, tabled[self._position])
+            new.calls.append(call)
+            self._origins.append(self._position)
+
+    def _slot(self, shape: tuple[int, ...], depends: int) -> int:
+        slots = self.tape.slots
+        slots.append(Slot(shape, torch.empty(shape, device="meta").stride(), slots[T_SLOT].dtype, depends))
+        return len(slots) - 1
+
+    def _call(self, function: Any, shape: tuple[int, ...], *args: Template) -> int:
+        slot = self._slot(shape, TIME)
+        self.tape.calls.append(Call(function, args, (), (slot,), False))
+        self._origins.append(self._position)
+        return slot
+
+    def _polynomial(self, row: int, column: int, sampling: Sampling, call: Call) -> Call:
+        channels = math.prod(self.tape.slots[sampling.values].shape[1:])
+
+        def part(start: int, size: int) -> int:
+            return self._call(
+                Tensor.__getitem__, (size,), row, (SLICE, None, tuple(map(literal, (start, start + size, None))))
+            )
+
+        argument = self._call(torch.reshape, (1,), sampling.argument, literal((1,)))
+        offset = self._call(torch.sub, (1,), argument, part(column, 1))
+        total, *lower = [part(column + 1 + i * channels, channels) for i in reversed(range(TERMS[sampling.kind]))]
+        for term in lower:
+            total = self._call(torch.addcmul, (channels,), term, offset, total)
+        return Call(torch.reshape, (total, literal(self.tape.slots[call.outputs[0]].shape)), (), call.outputs, False)

@@ -1,0 +1,145 @@
+"""The record of one call of a field, without its values, and how to run it again.
+
+Every tensor and run-time number has a numbered *slot*. An argument is stored as a template: a slot, or a tagged tuple.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .operations import describe
+from .zeros import GUARDS
+
+# What a slot's value depends on.
+TIME, STATE, GRADIENT, MEMBER = 1, 2, 4, 8
+DYNAMIC = TIME | STATE
+
+# Tags of templates: (LITERAL, type, value), (SEQUENCE, type, items), (SLICE, None, parts), (INDEX, dtype, (shape, items)).
+LITERAL, SEQUENCE, SLICE, INDEX = range(4)
+Template = Any
+T_SLOT, Y_SLOT = 0, 1
+
+
+class Call(NamedTuple):
+    function: Any
+    args: tuple[Template, ...]
+    kwargs: tuple[tuple[str, Template], ...]
+    outputs: tuple[int, ...]
+    guarded: bool  # evaluate by the rule in `zeros`
+
+
+class Slot(NamedTuple):
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype | None  # None for a Python number
+    depends: int
+
+
+class Site(NamedTuple):
+    """A line of the user's code, and what happens there."""
+
+    what: str
+    file: str
+    line: int
+
+    def __str__(self) -> str:
+        return f"{self.what} at {self.file}:{self.line}"
+
+
+@dataclass(eq=False)
+class Tape:
+    """The structure of a field. Fields that differ only in their values share one tape, and so their kernels."""
+
+    calls: list[Call]
+    slots: list[Slot]
+    inputs: list[int]  # the slots of parameters and captured tensors
+    batched: tuple[bool, ...]  # which of them vary by member
+    numbers: list[int]  # the slots of Python numbers
+    result: Template
+    overwritten: frozenset[int]  # fresh tensors that are later changed in place
+    altered: bool  # running the tape is more exact than calling f
+    row: int | None = None  # the slot of the segment's row of the event table
+    sites: dict[Any, list[Site] | Site] = field(default_factory=dict)  # by f's code: a line a call, or why f is impure
+    derived: dict[str, Any] = field(default_factory=dict)  # what later stages worked out from the structure
+
+    def run(
+        self, given: Iterable[tuple[int, Any]], calls: Sequence[Call] | None = None, lift: Tensor | None = None
+    ) -> list[Any]:
+        """The value of every slot. Under vmap, `lift` is a batched tensor from which overwritten ones are made."""
+        values: list[Any] = [None] * len(self.slots)
+        for slot, value in given:
+            values[slot] = value
+        for function, args, kwargs, outputs, guarded in self.calls if calls is None else calls:
+            if guarded:
+                function = guard(function)
+            operands = [values[a] if type(a) is int else fill(a, values) for a in args]
+            result = function(*operands, **{key: fill(a, values) for key, a in kwargs})
+            if isinstance(result, Tensor):
+                if outputs:
+                    values[outputs[0]] = result
+            elif outputs:
+                for slot, value in zip(outputs, result, strict=True):
+                    values[slot] = value
+            if lift is not None:
+                for slot in self.overwritten.intersection(outputs):
+                    values[slot] = lift.new_empty(values[slot].shape, dtype=values[slot].dtype).copy_(values[slot])
+        return values
+
+    def needed_for(self, wanted: Iterable[int]) -> list[Call]:
+        """The calls that the wanted slots depend on. Changes in place may reach any slot, so those keep all before."""
+        needed, kept = set(wanted), []
+        for position in reversed(range(len(self.calls))):
+            call = self.calls[position]
+            if not call.outputs and not self.slots[call.args[0]].depends & STATE:
+                needed.add(call.args[0])
+            elif needed.isdisjoint(call.outputs):
+                continue
+            kept.append(call)
+            needed.update(operand_slots(call))
+        return kept[::-1]
+
+
+def guard(function: Any) -> Callable[..., Tensor]:
+    return partial(GUARDS[describe(function).name], torch)
+
+
+def fill(template: Template, values: Any) -> Any:
+    """The argument that a template stands for."""
+    if type(template) is int:
+        return values[template]
+    tag, kind, content = template
+    if tag == LITERAL:
+        return content
+    if tag == INDEX:
+        return torch.tensor(content[1], dtype=kind).reshape(content[0])
+    items = [fill(item, values) for item in content]
+    return slice(*items) if tag == SLICE else kind(items)
+
+
+def slots_in(template: Template) -> Iterator[int]:
+    if type(template) is int:
+        yield template
+    elif template[0] in (SEQUENCE, SLICE):
+        for item in template[2]:
+            yield from slots_in(item)
+
+
+def operand_slots(call: Call) -> list[int]:
+    return [slot for template in (*call.args, *(a for _, a in call.kwargs)) for slot in slots_in(template)]
+
+
+def literal(value: Any) -> Template:
+    return LITERAL, type(value), value
+
+
+def assemble(result: Any, like: Tensor) -> Tensor:
+    """What f returned, as one tensor of the state's dtype."""
+    if isinstance(result, Tensor):
+        return result if result.dtype == like.dtype and result.device == like.device else result.to(like)
+    if isinstance(result, list | tuple):
+        return torch.stack([assemble(item, like) for item in result])
+    return torch.as_tensor(result, dtype=like.dtype).to(like.device)

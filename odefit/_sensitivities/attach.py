@@ -1,0 +1,74 @@
+"""Hands a finished run's derivatives to autograd.
+
+The backward pass is itself differentiable in its cotangent, which is how Jacobian columns are taken. Differentiating
+it in anything else would be a second derivative, and raises.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import Function
+
+from .._task import Derivatives
+
+# Without this private query, a run's memory is freed with its graph rather than by the backward pass.
+_keeps_graph = getattr(torch._C._autograd, "_get_current_graph_task_keep_graph", lambda: True)
+
+
+def attach(run: Derivatives, ys: Tensor, tensors: Sequence[Tensor | None]) -> Tensor:
+    result: Tensor = _Solve.apply(run, [ys], *tensors)
+    return result
+
+
+class _Solve(Function):
+    @staticmethod
+    def forward(ctx: Any, run: Derivatives, boxed: list[Tensor], *tensors: Tensor | None) -> Tensor:
+        ctx.run = run
+        ctx.save_for_backward(*tensors)  # so that autograd notices if one changes in place
+        return boxed[0]
+
+    @staticmethod
+    def backward(ctx: Any, cotangent: Tensor) -> Any:
+        tensors, run, needs = ctx.saved_tensors, ctx.run, ctx.needs_input_grad[2:]
+        if not _keeps_graph():
+            ctx.run = None
+        if not torch.is_grad_enabled():
+            return None, None, *run.vjp(cotangent, needs)
+        needed = [x for x, need in zip(tensors, needs, strict=True) if need]
+        parts = iter(_Pullback.apply(run, needs, cotangent, _FirstOrder.apply(*needed)))
+        return None, None, *(next(parts) if need else None for need in needs)
+
+
+class _Pullback(Function):
+    @staticmethod
+    def forward(ctx: Any, run: Derivatives, needs: Sequence[bool], cotangent: Tensor, tripwire: Tensor) -> Any:
+        ctx.run, ctx.needs, ctx.tripwire = run, needs, tripwire
+        ctx.set_materialize_grads(False)
+        return tuple(part for part in run.vjp(cotangent, needs) if part is not None)
+
+    @staticmethod
+    def backward(ctx: Any, *tangents: Tensor | None) -> Any:
+        change = None
+        if ctx.needs_input_grad[2]:
+            given = iter(tangents)
+            with torch.no_grad():
+                [change] = ctx.run.jvp([[next(given) if need else None for need in ctx.needs]], ctx.needs)
+            if torch.is_grad_enabled():
+                change = change + _FirstOrder.apply(ctx.tripwire, *(x for x in tangents if x is not None))
+        return None, None, change, ctx.tripwire.detach()
+
+
+class _FirstOrder(Function):
+    """A zero that autograd visits only on its way to a second derivative."""
+
+    @staticmethod
+    def forward(ctx: Any, *tensors: Tensor) -> Tensor:
+        return torch.zeros((), dtype=torch.float32, device="cpu")
+
+    @staticmethod
+    def backward(ctx: Any, _: Tensor) -> Any:
+        raise RuntimeError(
+            'This solve can be differentiated only once. For second derivatives, solve with sensitivity="backprop".'
+        )

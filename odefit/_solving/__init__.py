@@ -1,0 +1,1 @@
+"""`solve`: checks its arguments, chooses an engine and reports the outcome."""

@@ -1,0 +1,184 @@
+"""Gathers breakpoints, doses, signals and f's own switches into knots and the table of segments."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .._inputs import Dose, to_tensor
+from .._recording.field import Field, make_tape
+from .._recording.switches import Sampling, evaluate, find_switches, is_tabled, rewritten
+from .._recording.tape import Tape, operand_slots
+from .._signal import pieces
+from .._task import POSITION
+from .clock import Array, Knots, Timeline, Times, join, make_clock, place_events, read_rows
+from .doses import dose_tables, read_dose
+from .state import Start
+
+_CPU = torch.device("cpu")
+_MOST_ENTRIES = 2**28
+_MOST_RECORDINGS = 200
+
+
+class Events(NamedTuple):
+    field: Field
+    clock: Tensor
+    table: Tensor | None = None
+    jumps: Tensor | None = None
+    infused: bool = False
+
+
+class Roots(NamedTuple):
+    """Where `offset + slope * t` is zero, with a column for each element."""
+
+    times: Times
+    slope: Array
+    offset: Array
+    shape: tuple[int, ...]
+    decides: bool = False
+    signal: tuple[Sampling, Tensor, Tensor] | None = None  # with its times and values, if the table is to hold it
+
+
+def _roots(offset: Tensor, slope: Tensor, eps: float, **details: Any) -> Roots:
+    offset, slope = torch.broadcast_tensors(offset, slope)
+    shape = tuple(offset.shape[1:])
+    offset, slope = offset.reshape(len(offset), -1), slope.reshape(len(offset), -1)
+    moving = (slope != 0) & offset.isfinite()
+    never = torch.where(offset >= 0, -math.inf, math.inf).double()
+    times = (-offset.where(moving, 0.0) / slope.where(moving, 1.0)).where(moving, never)
+    return Roots(Times.of(times, eps), (slope * moving).detach().numpy(), offset.detach().numpy(), shape, **details)
+
+
+def _find_roots(field: Field, tape: Tape, timeline: Timeline, eps: float) -> list[Roots]:
+    switches = find_switches(tape)
+    if not switches:
+        return []
+    templates = [x for c in switches.crossings for x in c[1:3]] + [x for s in switches.samplings for x in s[2:]]
+    used = {*templates, *(slot for call in switches.calls for slot in operand_slots(call))}
+    chosen = [i for i, slot in enumerate(tape.inputs) if slot in used]
+    tensors = [x if field.member is None or x.shape == tape.slots[tape.inputs[i]].shape else x[field.member]
+               for i in chosen for x in [field.inputs[i]]]  # fmt: skip
+    tensors = [to_tensor(x, "f", torch.float64 if x.is_floating_point() else x.dtype, _CPU) for x in tensors]
+    eps = max([eps, *(torch.finfo(x.dtype).eps for i in chosen if (x := field.inputs[i]).is_floating_point())])
+    reach = 2.0 ** math.ceil(math.log2(np.abs(timeline.origin).max() + timeline.horizon.max() + 1))
+
+    def one(*given: Tensor) -> list[Tensor]:
+        known = dict(zip(chosen, given, strict=True))
+        return evaluate(tape, switches, [known.get(i) for i in range(len(tape.inputs))], field.numbers, reach)
+
+    axes = tuple(0 if tape.batched[i] else None for i in chosen)
+    results = iter(torch.vmap(one, axes)(*tensors) if 0 in axes else [x[None] for x in one(*tensors)])
+    roots = [_roots(next(results), next(results), eps, decides=crossing.decides) for crossing in switches.crossings]
+    for sampling in switches.samplings:
+        times, values, offset, slope = (next(results) for _ in range(4))
+        offset, slope = offset.reshape(len(offset), -1, 1), slope.reshape(len(offset), -1, 1)
+        signal = (sampling, times, values) if is_tabled(tape, sampling) else None
+        roots.append(_roots(offset - times[:, None], slope, eps, signal=signal))
+    return roots
+
+
+def _explore(start: Start, timeline: Timeline, eps: float) -> list[Roots]:
+    """The switches of an f without a tape. Each branch may hold more, so f is recorded again after each."""
+    origin, direction, horizon = (float(x[0, 0]) for x in (timeline.origin, timeline.direction, timeline.horizon))
+    found: dict[bytes, Roots] = {}
+    field, visited, waiting = start.field, {0.0}, set[float]()
+    for _ in range(_MOST_RECORDINGS):
+        tape = make_tape(field.recorder, None)
+        for roots in _find_roots(replace(field, inputs=field.recorder.inputs), tape, timeline, eps):
+            found.setdefault(roots.times.values.tobytes(), roots._replace(decides=False, signal=None))
+            if roots.decides:
+                after = (roots.times.values.ravel() - origin) * direction + 16 * eps * (abs(origin) + horizon)
+                waiting.update(after[(after > 0) & (after < horizon)].tolist())
+        if not (waiting := waiting - visited) or any(tape.batched):
+            break
+        visited.add(distance := min(waiting))
+        field = start.record_at(origin + direction * distance, start.y0)
+    return list(found.values())
+
+
+def build_events(start: Start, timeline: Timeline, breakpoints: Any, doses: Sequence[Dose]) -> Events:
+    field, y0 = start.field, start.y0
+    eps = torch.finfo(y0.dtype).eps
+    roots = _find_roots(field, field.tape, timeline, eps) if field.tape else _explore(start, timeline, eps)
+    declared = [] if type(breakpoints) is tuple and not breakpoints else [read_rows(breakpoints, "breakpoints")]
+    if not (roots or declared or doses):
+        return Events(field, make_clock(timeline))
+    if doses and (timeline.direction < 0).any():
+        raise ValueError("doses need time to run forward, but ts descends. Put the input into f, or reverse ts.")
+    schedules = [read_dose(dose, f"doses[{i}]", field.shape) for i, dose in enumerate(doses)]
+    events = [x for schedule in schedules for x in schedule[:2] if x is not None] + declared
+    column = sum(event.values.shape[1] for event in events)
+    events += [each.times for each in roots]
+    rows = max(len(timeline.outputs), *(len(event.values) for event in events), *(len(x.amounts) for x in schedules))
+    _check_size(rows, sum(event.values.shape[1] for event in events), 1)
+    with np.errstate(invalid="ignore"):  # a switch that never happens is at infinity
+        knots = place_events(timeline, events)
+    _check_size(rows, knots.segments, field.shape.numel() if doses else 1)
+
+    columns, answers = [torch.from_numpy(_bounds(timeline, events, knots, eps))], []
+    for each in roots:
+        ranks = knots.ranks[:, column : column + each.slope.shape[1]]
+        column += each.slope.shape[1]
+        rising = np.broadcast_to(np.sign(each.slope * timeline.direction), ranks.shape)
+        if each.decides:
+            shift = np.where(rising == 0, np.sign(each.offset), rising * (0.5 - ranks))
+            answers += [to_tensor(x, "f", y0.dtype, y0.device).view(-1, *each.shape) for x in (rising, shift)]
+        elif each.signal:
+            ranks = np.where(rising == 0, knots.segments * (each.offset < 0), ranks)
+            columns.append(_signal_columns(*each.signal, ranks, rising[:, :1] < 0, knots.segments))
+    jumps, rates = dose_tables(schedules, knots, field.shape.numel()) if doses else (None, None)
+    columns += [] if rates is None else [rates]
+    rows = max(map(len, columns))
+    table = to_tensor(torch.cat([x.expand(rows, -1, -1) for x in columns], dim=2), "f", y0.dtype, y0.device)
+    if field.tape and (answers or any(each.signal for each in roots)):
+        batched = len(knots.ranks) > 1
+        tape = rewritten(field.tape, table.shape[2], batched, POSITION)
+        inputs = [*field.inputs, *(x if batched else x[0] for x in answers)]
+        field = replace(field, tape=tape, inputs=inputs, batched=tape.batched)
+    jumps = None if jumps is None else to_tensor(jumps, "doses", y0.dtype, y0.device)
+    return Events(field, make_clock(timeline, events, knots), table, jumps, rates is not None)
+
+
+def _check_size(rows: int, events: int, width: int) -> None:
+    if rows * events * width > _MOST_ENTRIES:
+        raise ValueError(
+            f"{events} doses, samples and breakpoints for {rows} member(s) need a table of {rows * events * width} "
+            f"numbers, and the limit is {_MOST_ENTRIES}. Solve fewer members, or a shorter time, at once."
+        )
+
+
+def _bounds(timeline: Timeline, events: Sequence[Times], knots: Knots, eps: float) -> Array:
+    """For each segment: the earliest and the latest time that f may see, and its number."""
+    rows, segments = len(knots.ranks), knots.segments
+    row, event = np.nonzero(knots.inside)
+    direction = np.broadcast_to(timeline.direction, (rows, 1))
+    times = join([each.values for each in events], rows)[row, event] * direction[row, 0]
+    margin, rank = 4 * eps * np.abs(times) + 1e-30, knots.ranks[row, event]
+    after, before = np.full((rows, segments), -np.inf), np.full((rows, segments + 1), np.inf)
+    np.maximum.at(after, (row, rank), times + margin)
+    np.minimum.at(before, (row, rank), times - margin)
+    earliest, latest = np.where(direction > 0, after, -before[:, 1:]), np.where(direction > 0, before[:, 1:], -after)
+    return np.stack([earliest, latest, np.broadcast_to(np.arange(segments), after.shape)], axis=2)
+
+
+def _signal_columns(
+    sampling: Sampling, times: Tensor, values: Tensor, ranks: Any, falling: Any, segments: int
+) -> Tensor:
+    """The origin and the coefficients of the piece that each segment lies in."""
+    counts = np.zeros((len(ranks), segments + 1), dtype=np.int64)
+    np.add.at(counts, (np.arange(len(ranks))[:, None], ranks), 1)
+    passed = np.cumsum(counts[:, :-1], axis=1)
+    piece = torch.from_numpy(np.where(falling, ranks.shape[1] - passed, passed))
+
+    def rows(x: Tensor, y: Tensor) -> Tensor:
+        starts, coefficients = pieces(sampling.kind, x, y.reshape(len(y), -1))
+        return torch.cat([starts[:, None], coefficients.flatten(1)], dim=1)
+
+    if len(times) == 1:
+        return rows(times[0], values[0])[piece]
+    every: Tensor = torch.vmap(rows)(times, values)
+    return every[torch.arange(len(times))[:, None], piece]

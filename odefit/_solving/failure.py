@@ -1,0 +1,93 @@
+"""Explains why a member stopped early."""
+
+import numpy as np
+import torch
+
+from .._eager.evaluation import evaluator_for
+from .._eager.stepper import Move, Stepper
+from .._errors import SolveError
+from .._methods.control import Progress, Status
+from .._recording.operations import describe
+from .._task import DIRECTION, ORIGIN, Outcome, Task
+from .clock import Array
+
+_ROOTS_AND_LOGS = frozenset({"sqrt", "rsqrt", "pow", "log", "log2", "log10", "xlogy"})
+
+
+def _state_and_slope(task: Task, outcome: Outcome, member: int, at: Progress) -> tuple[Array, Array, Array]:
+    """The first state, the last accepted one, and f there."""
+    stepper, time = Stepper(task, evaluator_for(task)), np.array([at.time])
+    move = Move(np.array([member]), time, time, np.array([int(at.segment)]), np.array([at.entering > 0]), time < 0)
+    with torch.no_grad(), stepper.evaluator.again():
+        end = torch.as_tensor(outcome.ends[member])
+        start = stepper.start(move, task.tensors, end[None] if stepper.many else end)
+        parts = task.y0[member] if task.y0_batched else task.y0, start.y, start.system(start.t, start.y)
+        first, y, slope = (x.detach().cpu().double().numpy().ravel() for x in parts)
+    return first, y, slope
+
+
+def _name(task: Task, component: int) -> str:
+    return f"y{[int(i) for i in np.unravel_index(component, task.field.shape)] or ''}"
+
+
+def explain(task: Task, outcome: Outcome, member: int) -> SolveError:
+    at = Progress._make(float(column[member]) for column in outcome.progress)
+    origin, direction = task.clock.detach()[member % len(task.clock), [ORIGIN, DIRECTION]].tolist()
+    time = origin + direction * at.time
+    with np.errstate(all="ignore"):
+        first, y, slope = _state_and_slope(task, outcome, member, at)
+        reason, text = _diagnose(task, at, first, y, direction * slope, f"t={time:.9g}")
+    return SolveError(text, reason, time)
+
+
+def _diagnose(task: Task, at: Progress, first: Array, y: Array, slope: Array, when: str) -> tuple[str, str]:
+    method, limits = task.method, task.limits
+    if at.status == Status.MAX_STEPS or at.status == Status.STIFF:
+        text = f"The solve used up its max_steps={limits.max_steps:.0f} steps at {when}. "
+        if at.stiffness > limits.stiff_level:
+            return (
+                "max_steps",
+                text + f'The problem looks stiff, so {method.name} needs tiny steps: use method="stiff".',
+            )
+        if at.fruitless > 0:
+            return "max_steps", text + "f keeps returning NaN just ahead. " + _domain_hint(task, first, y)
+        return "max_steps", text + "Raise max_steps, loosen rtol and atol, or check f for rapid switching."
+
+    # A solution that blows up grows on a time scale far below the time already passed, or leaves the dtype's range.
+    pace = np.where((np.abs(y) > np.abs(first)) & (y * slope > 0), np.abs(slope / y), 0.0)
+    huge = np.abs(y).max() > torch.finfo(task.y0.dtype).max ** 0.4
+    if at.time > 0 and (huge or pace.max() > (1e4 / at.time if method.adaptive else 1 / limits.dt)):
+        worst = int(np.abs(y).argmax() if huge else pace.argmax())
+        other = "" if method.adaptive else f", or dt={limits.dt:g} is too large for {method.name} to be stable"
+        return "blow_up", (
+            f"The solution blows up at {when}: {_name(task, worst)} has reached {y[worst]:.3g}{other}. "
+            "Check the model's signs and parameters, or end ts before that time."
+        )
+    if at.status == Status.NOT_FINITE:
+        bad = np.flatnonzero(~np.isfinite(slope))
+        found = (
+            f"{'NaN' if np.isnan(slope[bad[0]]) else 'infinity'} for {_name(task, bad[0])} at"
+            if len(bad)
+            else "NaN or infinity just after"
+        )
+        start = ", the very start" if at.time == 0 else ""
+        return "not_finite", f"f returned {found} {when}{start}. {_domain_hint(task, first, y)}"
+    fastest = int(np.nan_to_num(np.abs(slope)).argmax())
+    return "step_underflow", (
+        f"The step size fell below the resolution of time at {when}, where {_name(task, fastest)} is {y[fastest]:.3g} "
+        f"and its derivative {slope[fastest]:.3g}. f is singular there, or jumps: if it does so at a known time, list "
+        "that in breakpoints."
+    )
+
+
+def _domain_hint(task: Task, first: Array, y: Array) -> str:
+    names = {describe(call[0]).name for call in task.field.recorder.calls}
+    vanished = np.abs(y) <= 1e-6 * np.abs(first) + 100 * task.tolerances.atol
+    vanished |= (y < 0) & (first >= 0)
+    if names & _ROOTS_AND_LOGS and vanished.any():
+        component = int((vanished * (1 + np.abs(first))).argmax())
+        return (
+            f"{_name(task, component)} has reached zero ({y[component]:.3g}), and f takes a root, a fractional power or "
+            "a logarithm, which is NaN below zero. Clamp its argument, as in y.clamp(min=0) ** 0.5."
+        )
+    return "Check the parameters for NaN, and f for a division by zero or a root or logarithm of a negative number."

@@ -1,0 +1,116 @@
+"""Checks `solve`'s settings."""
+
+import math
+import numbers
+from collections.abc import Collection
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .._errors import warn
+from .._inputs import to_tensor
+from .._methods.tableaus import METHODS, TSIT5, Method
+from .._task import Tolerances
+
+SENSITIVITIES = ("auto", "adjoint", "forward", "backprop", "interpolating", "backsolve")
+ENGINES = ("auto", "native", "torch")
+_METHOD_NAMES = ("auto", *METHODS)
+_DEFAULT_TOLERANCES = {torch.float64: (1e-7, 1e-9), torch.float32: (1e-4, 1e-6)}
+
+
+class Options(NamedTuple):
+    method: Method
+    switches: bool  # whether the stiff method may take over
+    rtol: Any
+    atol: Any
+    dt: float
+    max_dt: float
+    max_steps: int
+    sensitivity: str
+    checkpoints: int | None
+    engine: str
+    raises: bool
+
+
+def _choice(name: str, value: Any, valid: Collection[str]) -> str:
+    if isinstance(value, str) and value.lower() in valid:
+        return value.lower()
+    raise ValueError(f"Unknown {name} {value!r}. Choose one of {', '.join(map(repr, valid))}.")
+
+
+def _number(name: str, value: Any, hint: str, zero: bool = False) -> float:
+    if not isinstance(value, numbers.Real | Tensor) or isinstance(value, bool) or getattr(value, "ndim", 0):
+        raise TypeError(f"{name} must be a number, got {value!r:.80}.")
+    number = float(value.detach() if isinstance(value, Tensor) else value)
+    if not (number > 0 or (zero and number == 0)) or (number == math.inf and name != "max_dt"):
+        raise ValueError(f"{name} must be a finite number above zero, got {number!r}. {hint}")
+    return number
+
+
+def _count(name: str, value: Any) -> int:
+    if type(value) is not int and (isinstance(value, bool) or not isinstance(value, numbers.Real) or value % 1):
+        raise TypeError(f"{name} must be a whole number, got {value!r:.80}.")
+    if value < 1:
+        raise ValueError(f"{name} must be at least 1, got {value!r}.")
+    return int(value)
+
+
+def check_options(
+    method: Any, rtol: Any, atol: Any, dt: Any, max_dt: Any, max_steps: Any, sensitivity: Any, checkpoints: Any,
+    engine: Any, on_failure: Any,
+) -> Options:  # fmt: skip
+    name = _choice("method", method, _METHOD_NAMES)
+    chosen = METHODS.get(name, TSIT5)
+    if dt is None and not chosen.adaptive:
+        raise ValueError(f'method={name!r} takes fixed steps and needs dt. Give dt, or use the adaptive "tsit5".')
+    hint = "It is a length; the direction comes from ts."
+    largest = math.inf if max_dt is None else _number("max_dt", max_dt, hint)
+    step = 0.0 if dt is None else min(_number("dt", dt, hint), largest)
+    sensitivity, engine = _choice("sensitivity", sensitivity, SENSITIVITIES), _choice("engine", engine, ENGINES)
+    if engine == "native" and sensitivity == "backprop":
+        raise ValueError(
+            'engine="native" cannot be combined with sensitivity="backprop", since autograd cannot see into compiled '
+            'code. Use sensitivity="adjoint", which gives the same gradient, or engine="torch".'
+        )
+    if checkpoints is not None:
+        checkpoints = _count("checkpoints", checkpoints)
+        if sensitivity == "backprop":
+            raise ValueError(
+                f'checkpoints={checkpoints} cannot bound sensitivity="backprop", which stores every step. '
+                'Use sensitivity="adjoint".'
+            )
+    raises = _choice("on_failure", on_failure, ("raise", "nan")) == "raise"
+    max_steps = _count("max_steps", max_steps)
+    return Options(
+        chosen, name == "auto", rtol, atol, step, largest, max_steps, sensitivity, checkpoints, engine, raises
+    )
+
+
+def check_tolerances(options: Options, dtype: torch.dtype, shape: torch.Size) -> Tolerances:
+    rtol, atol = _DEFAULT_TOLERANCES[dtype]
+    if options.rtol is not None:
+        rtol = _number("rtol", options.rtol, "Leave it out for the default.", zero=True)
+    if options.atol is None or type(options.atol) is float:
+        atol = (
+            atol if options.atol is None else _number("atol", options.atol, "Leave it out for the default.", zero=True)
+        )
+        each, least = np.full(shape.numel(), atol), atol
+    else:
+        given = to_tensor(options.atol, "atol", torch.float64, torch.device("cpu")).detach().numpy()
+        if given.shape != shape[len(shape) - given.ndim :]:
+            raise ValueError(
+                f"atol has the shape {given.shape}, but y0 has the shape {tuple(shape)}. Give one number, or one for each component."
+            )
+        if not (np.isfinite(given) & (given >= 0)).all():
+            raise ValueError(f"atol must be finite and not negative, got {given!r:.80}.")
+        each, least = np.broadcast_to(given, shape).flatten(), given.min()
+    if rtol == 0 == least:
+        raise ValueError("rtol and atol are both zero, which no step can meet. Make at least one of them positive.")
+    info = torch.finfo(dtype)
+    if 0 < rtol < 4 * info.eps and options.method.adaptive:
+        remedy = "Use float64" if dtype == torch.float32 else "Ask for less"
+        warn(f"rtol={rtol:g} is beyond what {dtype} can reach, so {4 * info.eps:.1e} is used instead. {remedy}.")
+    # The smallest normal number keeps a component that stays at zero from dividing by zero.
+    return Tolerances(max(rtol, 4 * info.eps), each if least > info.tiny else np.maximum(each, info.tiny))
