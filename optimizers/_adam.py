@@ -1,0 +1,98 @@
+"""Adam, and the backing off that all first-order methods share."""
+
+import math
+from collections.abc import Callable
+from dataclasses import KW_ONLY, dataclass
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from ._objective import Objective, Point, largest
+from ._optimizer import Finished, State, Status, Stepper, check_positive
+
+LearningRate = float | Callable[[int], float]
+BACK_OFFS = 12
+
+
+def check_rate(lr: LearningRate) -> None:
+    if not callable(lr):
+        check_positive("lr", lr)
+
+
+def rate_at(lr: LearningRate, iteration: int) -> float:
+    if not callable(lr):
+        return lr
+    rate = float(lr(iteration))
+    check_positive(f"lr({iteration})", rate, or_zero=True)
+    return rate
+
+
+def back_off(objective: Objective, point: Point, proposal: Tensor) -> Point:
+    """The first point that does not fail, on the way back from `proposal` to `point`."""
+    for _ in range(BACK_OFFS):
+        if (trial := objective.visit(objective.clip(proposal))) is not None:
+            return trial
+        proposal = torch.lerp(point.x, proposal, 0.25)
+    raise Finished(
+        Status.STALLED,
+        f"The step failed, and still did at {0.25 ** (BACK_OFFS - 1):.0e} of its length ({objective.failure}). "
+        "Use bounds to keep out of that region, or check the data.",
+    )
+
+
+@dataclass(frozen=True)
+class Adam(Stepper):
+    """Adam (Kingma and Ba, 2015). It has no test of convergence, and runs the iterations or epochs asked of it.
+
+    A step that leaves the bounds is projected onto them. One that fails is shortened until it does not.
+
+    Args:
+        lr: The learning rate, or a function that gives it for each iteration of this stage, counted from 1.
+        betas: The decay of the averages of the gradient and of its square.
+        eps: Added to the root of the latter.
+        clip_norm: If given, a longer gradient is scaled down to this Euclidean length.
+        max_iter: The number of iterations.
+
+    Example:
+        >>> result = odefit.fit(loss, model, Adam(lambda i: 0.05 * 0.99**i, clip_norm=1.0, max_iter=300))
+    """
+
+    lr: LearningRate = 0.01
+    _: KW_ONLY
+    betas: tuple[float, float] = (0.9, 0.999)
+    eps: float = 1e-8
+    clip_norm: float | None = None
+
+    _first_order: ClassVar[bool] = True
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_rate(self.lr)
+        check_positive("eps", self.eps)
+        if self.clip_norm is not None:
+            check_positive("clip_norm", self.clip_norm)
+        if not (isinstance(self.betas, tuple | list) and len(self.betas) == 2 and all(0 <= b < 1 for b in self.betas)):
+            raise ValueError(f"betas must be two numbers from 0 to below 1, such as (0.9, 0.999), not {self.betas!r}.")
+
+    @property
+    def name(self) -> str:
+        return "adam"
+
+    def _init(self, objective: Objective, point: Point) -> State:
+        return {"count": 0, "mean": torch.zeros_like(point.x), "root_mean_square": torch.zeros_like(point.x)}
+
+    def _step(self, objective: Objective, point: Point, state: State) -> tuple[Point, State]:
+        count, (fast, slow) = state["count"] + 1, self.betas
+        gradient = objective.project(point.x, point.gradient)
+        if self.clip_norm is not None:
+            peak = largest(gradient).clamp(min=torch.finfo(gradient.dtype).tiny)
+            gradient = gradient * (self.clip_norm / peak / (gradient / peak).norm()).clamp(max=1.0)
+        mean = torch.lerp(state["mean"], gradient, 1 - fast)
+        # The root is kept, since one large gradient would overflow the square and freeze its parameter for good.
+        root = torch.hypot(state["root_mean_square"] * math.sqrt(slow), gradient * math.sqrt(1 - slow))
+        debias = math.sqrt(1 - slow**count)
+        rate = rate_at(self.lr, count) * debias / (1 - fast**count)
+        proposal = torch.addcdiv(point.x, mean, root + self.eps * debias, value=-rate)
+        objective.next_batch()
+        return back_off(objective, point, proposal), {"count": count, "mean": mean, "root_mean_square": root}

@@ -1,0 +1,130 @@
+"""BFGS and L-BFGS: two ways to store an inverse Hessian."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ._optimizer import State, check_count
+from ._quasi_newton import Curvature, QuasiNewton
+
+MAX_DENSE = 10_000  # the matrix then takes 0.8 GB in float64, and an update holds two
+
+
+@dataclass(frozen=True)
+class BFGS(QuasiNewton):
+    """BFGS with a dense inverse Hessian: O(n²) time an iteration and memory, for up to 10,000 parameters.
+
+    Args:
+        initial_stepnorm: A cap on the Euclidean length of the first step. By default the first trial changes the
+            parameters by a fraction of their size.
+        xtol: The relative size of a step to the minimum that counts as converged: 1e-8 in float64, 1e-5 in float32.
+        max_iter: The most iterations.
+
+    Example:
+        >>> result = odefit.fit(loss, start, BFGS(initial_stepnorm=1e-4))
+    """
+
+    @property
+    def name(self) -> str:
+        return "bfgs"
+
+    def _check(self, size: int, bounded: bool) -> None:
+        if size > MAX_DENSE:
+            raise ValueError(
+                f"BFGS keeps a dense matrix and takes at most {MAX_DENSE:,} parameters, not {size:,}. "
+                'Use L-BFGS: optimizer="lbfgs".'
+            )
+
+    def _diagonal(self, diagonal: Tensor) -> Curvature:
+        return {"inverse_hessian": torch.diag(diagonal)}
+
+    def _direction(self, curvature: Curvature, gradient: Tensor) -> Tensor:
+        return torch.addmv(gradient, curvature["inverse_hessian"], gradient, beta=0, alpha=-1)
+
+    def _learn(self, curvature: Curvature, step: Tensor, change: Tensor, product: float, expected: float) -> Curvature:
+        # BFGS soon corrects an inverse Hessian that is too large, but hardly one that is too small. So it is
+        # enlarged when a step finds far less curvature than expected, and never shrunk (Al-Baali, 1998).
+        growth = min(expected / product, 10.0) if expected > 2 * product else 1.0
+        inverse_hessian = curvature["inverse_hessian"]
+        image = inverse_hessian.mv(change)
+        # The update subtracts (s u' + u s') / s'y, with u = Hy - (y'Hy / s'y + 1) s / 2.
+        other = image.addcmul_(change.dot(image), step, value=-0.5 / product).add_(step, alpha=-0.5 / growth)
+        weight = -growth / product
+        return {
+            "inverse_hessian": inverse_hessian.addr(step, other, beta=growth, alpha=weight).addr_(
+                other, step, alpha=weight
+            )
+        }
+
+
+@dataclass(frozen=True)
+class LBFGS(QuasiNewton):
+    """Limited-memory BFGS: O(history × n) time an iteration and memory, for any number of parameters.
+
+    Args:
+        history: How many of the latest steps are kept.
+        initial_stepnorm: As for `BFGS`.
+        xtol: As for `BFGS`.
+        max_iter: The most iterations.
+
+    Example:
+        >>> result = odefit.fit(loss, model, LBFGS(history=10, max_iter=500))
+    """
+
+    history: int = 30
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_count("history", self.history)
+
+    @property
+    def name(self) -> str:
+        return "lbfgs"
+
+    def _first_trial(self, state: State) -> float:
+        # Where the curvature keeps falling, as towards a flat minimum, each step is as much too short as the last.
+        return float(min(state["shortfall"], 2.5))
+
+    def _diagonal(self, diagonal: Tensor) -> Curvature:
+        empty = diagonal.new_zeros((0, len(diagonal)))
+        products, store = diagonal.new_zeros((0, 0)), (empty, empty, 0)
+        return {"diagonal": diagonal, "steps": empty, "changes": empty, "products": products, "store": store}
+
+    def _direction(self, curvature: Curvature, gradient: Tensor) -> Tensor:
+        # The two loops of the usual recursion are two triangular solves (Byrd, Nocedal and Schnabel, 1994).
+        steps, changes, products = curvature["steps"], curvature["changes"], curvature["products"]
+        solve = torch.linalg.solve_triangular
+        first = solve(products, steps.mm(gradient[:, None]), upper=True, unitriangular=True)
+        rest = torch.addmv(gradient, changes.T, first[:, 0], beta=-1).mul_(curvature["diagonal"])
+        second = solve(products.T, torch.addmm(first, changes, rest[:, None]), upper=False, unitriangular=True)
+        return torch.addmv(rest, steps.T, second[:, 0], alpha=-1)
+
+    def _learn(self, curvature: Curvature, step: Tensor, change: Tensor, product: float, expected: float) -> Curvature:
+        # Each pair is scaled to a product of 1, which keeps every number near the square root of the loss's scale.
+        # Rounding bends a step off its ray, so the product is taken again.
+        norm = step.dot(change).clamp_(min=0.1 * product).rsqrt_()
+        count = min(curvature["steps"].shape[0] + 1, self.history)
+        # The pairs are a window that slides along a longer store. No row is written twice, so old states stay valid.
+        all_steps, all_changes, end = curvature["store"]
+        if end == all_steps.shape[0]:
+            padding = 0, 0, 0, max(count // 2, 4)
+            all_steps, all_changes = (
+                torch.constant_pad_nd(each[end + 1 - count :], padding) for each in (all_steps, all_changes)
+            )
+            end = count - 1
+        step, change = torch.mul(step, norm, out=all_steps[end]), torch.mul(change, norm, out=all_changes[end])
+        steps, changes = all_steps[end + 1 - count : end + 1], all_changes[end + 1 - count : end + 1]
+        dropped = curvature["steps"].shape[0] + 1 - count
+        products = torch.constant_pad_nd(curvature["products"], (-dropped, 1, -dropped, 1))
+        products[:, -1] = steps.mv(change)
+        diagonal = curvature["diagonal"]
+        diagonal = diagonal / (change * diagonal).dot(change)
+        if diagonal.shape[0] > self.history:
+            # The pairs cannot span the space, so the rest is left to the diagonal, which then must follow the
+            # scaling. It is the diagonal of the BFGS update of the diagonal itself (Gilbert and Lemarechal, 1989).
+            share = (step / diagonal).mul_(step)
+            kept = share.div_(share.sum()).neg_().add_(1).clamp_(min=1e-2)
+            diagonal = kept.div_(diagonal).addcmul_(change, change).reciprocal_()
+        store = all_steps, all_changes, end + 1
+        return {"diagonal": diagonal, "steps": steps, "changes": changes, "products": products, "store": store}

@@ -1,0 +1,173 @@
+"""Run another library's minimiser, which owns its loop, under odefit's rules.
+
+Such a minimiser never sees a NaN, its claim of success is checked and not believed, and its hidden state is resumed
+by replaying the answers that it was given.
+"""
+
+import math
+from abc import abstractmethod
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import NoReturn
+
+import torch
+from torch import Tensor
+
+from ._objective import Need, Objective, Point, largest, read
+from ._optimizer import Finished, Optimizer, State, Status
+from ._survey import narrowest
+from ._trail import Trail, begin_trail, default_xtol, moved_to, rounding, scales
+from ._verdict import examine
+
+MAX_RUNS = 20
+MAX_HESSIAN = 2_000  # a Hessian from differences takes this many evaluations an iteration
+
+
+class Breakdown(Exception):
+    """The minimiser asked for something that is not finite, or went round in circles."""
+
+
+class Oracle:
+    """Answers one run of a minimiser, with the loss shifted to 0 and scaled to a slope near 1 at its start."""
+
+    def __init__(self, objective: Objective, state: State, need: Need, commit: Callable[[Point, State], None]) -> None:
+        self.objective, self.state, self.need, self.commit = objective, state, need, commit
+        self.start: Tensor = state["start"]
+        self.answers: list[tuple[float, Tensor | None]] = list(state["answers"][: state["answered"]])
+        self.asked = self.iterations = self.since_iteration = 0
+        self.lowest: tuple[Tensor, float, Tensor | None] = self.start, state["value"], state["gradient"]
+        self.latest = self.lowest
+        self.reach = scales(state["trail"], self.start)[0]
+
+    def _answer(self, x: Tensor) -> tuple[float, Tensor | None]:
+        if not bool(x.isfinite().all()) or self.since_iteration > 1000 + 100 * len(x):
+            raise Breakdown
+        for known in (self.latest, self.lowest):
+            if torch.equal(x, known[0]):
+                self.since_iteration += 1
+                return known[1:]
+        if self.asked < len(self.answers):
+            value, gradient = self.answers[self.asked]
+        else:
+            point = self.objective.visit(x, self.need)
+            value, gradient = (math.inf, None) if point is None else (point.value, point.known_gradient)
+            if self.objective.resumable:
+                self.answers.append((value, gradient))
+        self.asked, self.since_iteration = self.asked + 1, self.since_iteration + 1
+        self.latest = x, value, gradient
+        if value < self.lowest[1]:
+            self.lowest = self.latest
+        return value, gradient
+
+    def value(self, x: Tensor) -> float:
+        return float((self._answer(self.objective.clip(x))[0] - self.state["value"]) / self.state["unit"])
+
+    def value_and_gradient(self, x: Tensor) -> tuple[float, Tensor]:
+        x = self.objective.clip(x)
+        value, gradient = self._answer(x)
+        if gradient is None:
+            # A failed trial is shown as a parabola that rises from the lowest point, so any search steps back.
+            base, value, gradient = self.lowest
+            gradient = torch.zeros_like(x) if gradient is None else gradient
+            step = x - base
+            slope = float(gradient.dot(step))
+            rise = 5 * abs(slope) + (self.state["value"] - value) + 1e-3 * self.state["unit"]
+            value, gradient = value + slope + rise, gradient + (2 * rise / step.dot(step)) * step
+        return (value - self.state["value"]) / self.state["unit"], gradient / self.state["unit"]
+
+    def hessian_product(self, x: Tensor, gradient: Tensor, vector: Tensor) -> Tensor:
+        """A difference of gradients, since a solve has no second derivatives."""
+        size = float(largest(vector / (x.abs() + self.reach)))
+        if size == 0:
+            return torch.zeros_like(vector)
+        length = 0.1 * narrowest(self.objective) / size
+        for signed in (length, -length):
+            probe = x + signed * vector
+            other = self._answer(probe)[1] if torch.equal(self.objective.clip(probe), probe) else None
+            if other is not None:
+                product: Tensor = (other / self.state["unit"] - gradient) / signed
+                return product
+        raise Breakdown
+
+    def hessian(self, x: Tensor, gradient: Tensor, convex: bool) -> Tensor:
+        """The whole matrix. `convex` flips negative curvature, for methods that cannot take any."""
+        hessian = torch.stack([self.hessian_product(x, gradient, axis) for axis in torch.diag(torch.ones_like(x))])
+        hessian = 0.5 * (hessian + hessian.T)
+        if convex:
+            values, vectors = torch.linalg.eigh(hessian)
+            values = values.abs().clamp(min=1e3 * self.objective.eps * largest(values)).clamp(min=1e-30)
+            hessian = (vectors * values) @ vectors.T
+        return hessian
+
+    def iterate(self) -> None:
+        """Report an iteration. The fit's point is the best so far, whichever the minimiser holds."""
+        self.iterations, self.since_iteration = self.iterations + 1, 0
+        if self.iterations > self.state["iterations"] and self.objective.best is not None:
+            progress = {"answers": self.answers, "answered": len(self.answers), "iterations": self.iterations}
+            self.commit(self.objective.best, self.state | progress)
+
+
+@dataclass(frozen=True)
+class External(Optimizer):
+    """A minimiser from another library. It is run again from a better point for as long as one can be found."""
+
+    @abstractmethod
+    def _minimize(self, oracle: Oracle) -> None:
+        """Run the minimiser from `oracle.start` until it stops."""
+
+    def _check_hessian(self, size: int) -> None:
+        if size > MAX_HESSIAN:
+            raise ValueError(
+                f"{self.name} builds a dense Hessian and takes at most {MAX_HESSIAN:,} parameters, not {size:,}. "
+                'Use optimizer="lbfgs".'
+            )
+
+    def _init(self, objective: Objective, point: Point) -> State:
+        return self._begin(point, begin_trail(objective, point), runs=0)
+
+    def _begin(self, point: Point, trail: Trail, runs: int) -> State:
+        gradient = point.known_gradient
+        unit = abs(point.value) if gradient is None else read(largest(gradient * scales(trail, point.x)[0]))[0]
+        start = {"start": point.x, "value": point.value, "gradient": gradient, "unit": unit or 1.0}
+        return {**start, "trail": trail, "runs": runs, "answers": [], "answered": 0, "iterations": 0}
+
+    def _run(
+        self, objective: Objective, point: Point, state: State, commit: Callable[[Point, State], None]
+    ) -> NoReturn:
+        while state["runs"] < MAX_RUNS:
+            with suppress(Breakdown):
+                self._minimize(Oracle(objective, state, self._need, commit))
+            point = objective.best or point
+            trail = moved_to(state["trail"], point)
+            if self._need == "value":
+                point = _poll(objective, point, trail)
+            else:
+                restart = examine(objective, point, trail, 100 * default_xtol(objective), settled=True)
+                point, trail = restart.point, restart.trail
+            state = self._begin(point, trail, state["runs"] + 1)
+            commit(point, state)
+        raise Finished(
+            Status.STALLED, f'{self.name} stopped short of a minimum {MAX_RUNS} times. Try "bfgs", "lbfgs" or "lm".'
+        )
+
+
+def _poll(objective: Objective, point: Point, trail: Trail) -> Point:
+    """A lower neighbour along some parameter, judged by values alone. Raises `Finished` if there is none."""
+    length = 1e-4 if objective.eps < 1e-10 else 3e-3
+    reach, precise = scales(trail, point.x).unbind()
+    lengths = length * torch.maximum(precise, 1e-2 * reach)
+    index = torch.arange(len(lengths), device=lengths.device)
+    margin, rose, blocked = 4 * rounding(objective, point.value), False, False
+    for entry in range(len(lengths)):
+        for sign in (1, -1):
+            trial = objective.visit(objective.clip(point.x + sign * lengths * (index == entry)), "value")
+            if trial is not None and trial.value < point.value - margin:
+                return trial
+            blocked |= trial is None
+            rose |= trial is not None and trial.value > point.value
+    if blocked:
+        raise Finished(Status.STALLED, f"The best point lies at the edge of a region where {objective.failure}.")
+    if not rose:
+        raise Finished(Status.STALLED, "The loss is flat around the best point. Start nearer the data.")
+    raise Finished(Status.CONVERGED, f"Changing any one parameter by {length:.0e} of its size does not lower the loss.")

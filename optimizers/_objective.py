@@ -1,0 +1,165 @@
+"""What an optimizer sees: a function of one flat tensor, inside an optional box."""
+
+import math
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+Need = Literal["value", "gradient", "residuals"]
+
+
+@dataclass(slots=True)
+class Point:
+    """One evaluation. Nobody changes its tensors in place, so it stays valid however long it is kept.
+
+    `Objective.read` fills in the host's `value`, `grad_norm` and `failed`. `payload` is the objective's own.
+    """
+
+    x: Tensor
+    loss: Tensor
+    known_gradient: Tensor | None = None
+    payload: Any = None
+    value: float = math.nan
+    grad_norm: float = math.nan
+    failed: bool = False
+
+    @property
+    def gradient(self) -> Tensor:
+        if self.known_gradient is None:
+            raise RuntimeError("This point was evaluated without its gradient.")
+        return self.known_gradient
+
+
+@dataclass(frozen=True)
+class Box:
+    """Bounds on each entry, infinite where there is none."""
+
+    lower: Tensor
+    upper: Tensor
+
+    def clip(self, x: Tensor) -> Tensor:
+        return torch.clamp(x, self.lower, self.upper)
+
+    def blocks(self, x: Tensor, direction: Tensor) -> Tensor:
+        """Which entries of `x` lie on a bound that `direction` points through."""
+        return x == torch.where(direction < 0, self.lower, torch.where(direction > 0, self.upper, math.nan))
+
+
+class Objective(ABC):
+    """A loss over one flat tensor.
+
+    Attributes:
+        box: The bounds, or None.
+        eps: The rounding unit of the least precise number in the parameters or the loss.
+        shapes: The shapes of the tensors that were flattened, in order.
+        logarithmic: Which entries are logarithms, whose natural size is therefore 1; or None.
+        resumable: Whether the optimizer's state will be saved.
+        best: The lowest finite point read so far.
+        failure: Why the latest failed trial failed.
+    """
+
+    box: Box | None = None
+    eps: float
+    shapes: list[torch.Size]
+    logarithmic: Tensor | None = None
+    resumable: bool = False
+    best: Point | None = None
+    failure: str = ""
+
+    @abstractmethod
+    def evaluate(self, x: Tensor, need: Need = "gradient") -> Point | None:
+        """Evaluate at `x` without waiting for the device. Returns None if the loss reported a failure.
+
+        Raises `Finished` when a limit has been reached, so limits hold inside every search.
+        """
+
+    @abstractmethod
+    def linearize(self, point: Point, by_rows: bool) -> tuple[Tensor, Tensor] | None:
+        """The residuals `(m,)` and Jacobian `(m, n)` of the latest point, evaluated with `need="residuals"`.
+
+        Without `by_rows` the cheaper way is taken, and the Jacobian is NaN if that way does not work for this loss.
+        """
+
+    @abstractmethod
+    def next_batch(self) -> None:
+        """Move on to the next minibatch, if there are any."""
+
+    @abstractmethod
+    def gradient_norm(self, x: Tensor, gradient: Tensor) -> Tensor:
+        """The size of `gradient` as it is reported."""
+
+    @abstractmethod
+    def name(self, index: int) -> str:
+        """What the user calls this entry."""
+
+    def clip(self, x: Tensor) -> Tensor:
+        return x if self.box is None else self.box.clip(x)
+
+    def free(self, x: Tensor, gradient: Tensor) -> Tensor:
+        """Which entries are not pressed against a bound."""
+        if self.box is None:
+            return torch.ones_like(x, dtype=torch.bool)
+        return ~self.box.blocks(x, -gradient) & (self.box.lower < self.box.upper)
+
+    def project(self, x: Tensor, gradient: Tensor) -> Tensor:
+        """`gradient` without the entries that press against a bound."""
+        return gradient if self.box is None else gradient * self.free(x, gradient)
+
+    def read(self, point: Point, *scalars: Tensor) -> list[float]:
+        """Bring the point's loss and `scalars` to the host in one packet, and return the scalars.
+
+        If the loss or the gradient is not finite, the point is marked as failed.
+        """
+        gradient = point.known_gradient
+        if gradient is None:
+            point.value, *numbers = read(point.loss, *scalars)
+        else:
+            point.value, point.grad_norm, *numbers = read(point.loss, self.gradient_norm(point.x, gradient), *scalars)
+        if not math.isfinite(point.value):
+            point.failed, self.failure = True, f"the loss was {point.value}"
+        elif gradient is not None and not math.isfinite(point.grad_norm):
+            point.failed, self.failure = True, "the gradient was not finite"
+        elif self.best is None or point.value < self.best.value:
+            self.best = point
+        return numbers
+
+    def visit(self, x: Tensor, need: Need = "gradient") -> Point | None:
+        """Evaluate and read. Returns None for a failed trial."""
+        point = self.evaluate(x, need)
+        if point is not None:
+            self.read(point)
+        return None if point is None or point.failed else point
+
+
+def read(*values: Tensor) -> list[float]:
+    """Bring 0-d tensors and short vectors to the host, in one flat packet. The host waits for the device here."""
+    if not values[0].is_cpu:
+        return torch.cat([value.reshape(-1) for value in values]).tolist()
+    # On the CPU there is nothing to wait for, and this is several times faster.
+    numbers: list[float] = []
+    for value in values:
+        entries: Any = value.tolist()
+        numbers += entries if type(entries) is list else [entries]
+    return numbers
+
+
+@lru_cache(maxsize=16)
+def constant(value: float, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """A shared 0-d tensor, not to be changed."""
+    return torch.full((), value, dtype=dtype, device=device)
+
+
+def largest(vector: Tensor) -> Tensor:
+    """The largest absolute entry."""
+    return vector.abs().max()
+
+
+def scattered(count: int, like: Tensor) -> Tensor:
+    """Fixed numbers of size 0.5 to 1.5 and either sign with no pattern, drawn without touching any random state."""
+    generator = torch.Generator().manual_seed(count)
+    uniform = 2 * torch.rand(count, generator=generator, dtype=torch.float32, device="cpu") - 1
+    return (uniform + 0.5 * uniform.sign()).to(like)

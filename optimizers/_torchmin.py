@@ -1,0 +1,115 @@
+"""The minimisers of pytorch-minimize."""
+
+from dataclasses import dataclass, field
+from functools import cache, partial
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ._external import Breakdown, External, Oracle
+
+WITH_PRODUCTS = ("newton-cg", "trust-ncg")
+WITH_HESSIAN = ("newton-exact", "dogleg", "trust-exact")
+METHODS = ("cg", "bfgs", "l-bfgs", *WITH_PRODUCTS, *WITH_HESSIAN)
+
+
+@dataclass(frozen=True, init=False)
+class Torchmin(External):
+    """A method of `torchmin.minimize`; `"torchmin:NAME"` is short for `Torchmin("NAME")`. None takes bounds.
+
+    Hessians and their products come from differences of gradients.
+
+    Args:
+        method: `"cg"`, `"bfgs"`, `"l-bfgs"`, `"newton-cg"`, `"newton-exact"`, `"trust-ncg"`, `"dogleg"` or
+            `"trust-exact"`.
+        max_iter: The most iterations.
+        **options: torchmin's `options` for that method.
+
+    Example:
+        >>> result = odefit.fit(loss, start, Torchmin("trust-ncg", initial_trust_radius=0.1))
+    """
+
+    method: str
+    options: dict[str, Any] = field(hash=False)
+
+    def __init__(self, method: str, *, max_iter: int | None = None, **options: Any) -> None:
+        chosen = str(method).lower()
+        if chosen not in METHODS:
+            problem = "fails on simple problems" if chosen == "trust-krylov" else "is unknown"
+            raise ValueError(f"torchmin's method {method!r} {problem}. Choose from {', '.join(METHODS)}.")
+        for name, value in (("method", chosen), ("options", options), ("max_iter", max_iter)):
+            object.__setattr__(self, name, value)
+        self.__post_init__()
+
+    @property
+    def name(self) -> str:
+        return f"torchmin:{self.method}"
+
+    def _check(self, size: int, bounded: bool) -> None:
+        if bounded:
+            raise ValueError(f'{self.name} cannot keep to bounds. Use "bfgs", "lbfgs", "lm" or "scipy:L-BFGS-B".')
+        if self.method in WITH_HESSIAN:
+            self._check_hessian(size)
+
+    def _minimize(self, oracle: Oracle) -> None:
+        from torchmin import minimize
+
+        # trust-exact calls LAPACK through NumPy, so it alone has to run on the host.
+        start = oracle.start.cpu() if self.method == "trust-exact" else oracle.start
+        function = _function_class()(oracle, self.method)
+        tolerance = 1e-2 * oracle.objective.eps**0.5
+        options = dict(self.options)
+        if self.method in ("bfgs", "l-bfgs"):
+            options = {"xtol": 0.0, "gtd_tol": 0.0} | options
+        try:
+            minimize(
+                function,
+                start.clone(),
+                self.method,
+                max_iter=10**9,
+                tol=tolerance,
+                options=options,
+                callback=lambda x: function.ask(oracle.iterate),
+            )
+        except (torch.linalg.LinAlgError, ZeroDivisionError) as error:  # type: ignore[attr-defined]
+            if function.in_loss:
+                raise
+            raise Breakdown from error
+
+
+@cache
+def _function_class() -> Any:
+    from torchmin.optim import Minimizer
+
+    class Function(Minimizer):  # type: ignore[misc]
+        """torchmin takes derivatives from a `Minimizer` as they are given, and from any other function by autograd."""
+
+        nfev = 0
+
+        def __init__(self, oracle: Oracle, method: str) -> None:
+            self.oracle, self.method, self.in_loss = oracle, method, False
+            self._hessp, self._hess = method in WITH_PRODUCTS, method in WITH_HESSIAN
+
+        def ask(self, question: Any, *tensors: Tensor) -> Any:
+            self.in_loss = True
+            with torch.enable_grad():  # torchmin turns it off
+                answer = question(*(tensor.detach().to(self.oracle.start.device, copy=True) for tensor in tensors))
+            self.in_loss = False
+            return answer
+
+        def dir_evaluate(self, x: Tensor, step: float, direction: Tensor) -> tuple[float, Tensor]:
+            value, gradient = self.ask(self.oracle.value_and_gradient, x + step * direction)
+            return value, gradient.to(x.device)
+
+        def closure(self, x: Tensor) -> tuple[Tensor, Tensor, Any, Tensor | None]:
+            value, gradient = self.ask(self.oracle.value_and_gradient, x)
+            product = SimpleNamespace(mv=partial(self.ask, self.oracle.hessian_product, x.clone(), gradient.clone()))
+            hessian = None
+            if self._hess:
+                convex = self.method != "trust-exact"
+                hessian = self.ask(partial(self.oracle.hessian, convex=convex), x, gradient).to(x.device)
+            return x.new_full((), value), gradient.to(x.device), product, hessian
+
+    return Function
