@@ -1,0 +1,296 @@
+"""The one loop that owns a fit's stages, limits, history, callbacks and checkpoints."""
+
+import math
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any, NoReturn
+
+from torch import Tensor
+
+from ..optimizers import Optimizer
+from ..optimizers._objective import Point
+from ..optimizers._optimizer import Finished, State, Status
+from .callback import Callback, FitState, asks_to_stop, state_tensors
+from .checkpoint import Checkpoint, Position, Snapshot
+from .layout import Layout
+from .objective import LossObjective
+from .result import COLUMNS, FitResult, History, Row
+
+DEFAULT_ITERATIONS = 1000
+
+
+class _StageOver(Finished):
+    """Ends one stage, where a plain `Finished` with the same status would end the fit."""
+
+
+class Driver:
+    """Runs the stages of one fit, once."""
+
+    def __init__(
+        self,
+        objective: LossObjective,
+        stages: list[Optimizer],
+        callbacks: list[Callable[[FitState], object]],
+        max_iter: int | None,
+        epochs: int | None,
+        checkpoint: Checkpoint | None,
+    ) -> None:
+        self.objective, self.stages, self.callbacks = objective, stages, callbacks
+        self.max_iter, self.epochs, self.checkpoint = max_iter, epochs, checkpoint
+        self.limits = [self._stage_limit(index) for index in range(len(stages))]
+        self.rows: list[Row] = []
+        self.position: Position | None = None
+        # Named by class and rank, so that a checkpoint finds them again in a changed list.
+        hooked = [each for each in callbacks if isinstance(each, Callback)]
+        self.hooked = {
+            f"{type(each).__name__} {sum(type(other) is type(each) for other in hooked[:index])}": each
+            for index, each in enumerate(hooked)
+        }
+
+    def _stage_limit(self, index: int) -> float:
+        stage, budget = self.stages[index], self.objective.budget
+        if stage.max_iter is not None:
+            return stage.max_iter
+        limited = self.max_iter is not None or budget.max_evals < math.inf or budget.max_time < math.inf
+        if stage._first_order:
+            is_last = index == len(self.stages) - 1
+            return math.inf if self.epochs is not None or (limited and is_last) else DEFAULT_ITERATIONS
+        return math.inf if limited else max(DEFAULT_ITERATIONS, min(200 * len(self.objective.layout.start), 10_000))
+
+    def run(self) -> FitResult:
+        layout = self.objective.layout
+        with ExitStack() as cleanup:
+            cleanup.callback(lambda: layout.hold(layout.start if self.position is None else self._reported().x))
+            try:
+                self._begin(cleanup)
+                self._run_stages()
+            except Finished as finished:
+                outcome = finished
+            except KeyboardInterrupt:
+                if self.position is None:
+                    raise
+                outcome = Finished(Status.INTERRUPTED, "Interrupted. This is the best point so far.")
+            except BaseException:
+                self._save(Status.INTERRUPTED, "The fit was ended by an exception.")
+                raise
+            outcome.__traceback__ = None  # its frames hold the optimizer's tensors, in a cycle with this one
+            self._save(outcome.status, outcome.message)
+            if self.objective.minibatch:
+                outcome = self._sum_batches(outcome)
+            budget = self.objective.budget
+            return self._result(
+                self._here, self._reported(), outcome.status, outcome.message, budget.evals, budget.elapsed
+            )
+
+    @property
+    def _here(self) -> Position:
+        if self.position is None:
+            raise RuntimeError("The fit has not begun.")
+        return self.position
+
+    def _reported(self) -> Point:
+        """The point that stands for the fit. Losses on different batches cannot be compared, so then it is the last."""
+        best = self.objective.best
+        return self._here.point if self.objective.minibatch or best is None else best
+
+    def _begin(self, cleanup: ExitStack) -> None:
+        objective, checkpoint = self.objective, self.checkpoint
+        objective.resumable = checkpoint is not None
+        saved = None if checkpoint is None else checkpoint.read()
+        if saved is None:
+            self._set_sampling(self.stages[0])
+            point = objective.begin(self.stages[0]._need, any(stage._need == "residuals" for stage in self.stages))
+            self.position = Position(0, 0, 0, point, None)
+            if checkpoint is not None:
+                checkpoint.start_loss = point.value
+        else:
+            snapshot, history = saved
+            self.rows = list(zip(*(history[name] for name in COLUMNS), strict=True))
+            objective.best, self.position = snapshot.best, snapshot.position
+            objective.budget.evals, objective.budget.began = snapshot.evals, time.perf_counter() - snapshot.elapsed
+            self._set_sampling(self.stages[self.position.stage])
+        for name, callback in self.hooked.items():
+            callback.start(self.position.iteration)
+            cleanup.callback(callback.finish)
+            if saved is not None and name in saved[0].callbacks:
+                callback.load_state_dict(saved[0].callbacks[name])
+
+    def _set_sampling(self, stage: Optimizer) -> None:
+        objective, batches = self.objective, self.objective.batches
+        objective.minibatch = batches is not None and stage._first_order
+        objective.budget.reserved = objective.minibatch  # for the sum over all batches at the end
+        if batches is not None and objective.minibatch and batches.current is None:
+            batches.advance()
+
+    def _run_stages(self) -> NoReturn:
+        while True:
+            try:
+                self._run_stage()
+            except Finished as outcome:
+                goes_on = outcome.status in (Status.CONVERGED, Status.STALLED, Status.FAILED)
+                if self._here.stage == len(self.stages) - 1 or not (goes_on or isinstance(outcome, _StageOver)):
+                    raise
+            self._next_stage()
+
+    def _run_stage(self) -> NoReturn:
+        here = self._here
+        stage, state = self.stages[here.stage], here.state
+        if state is None:
+            state = stage._init(self.objective, here.point)
+            self.position = here._replace(state=state)
+            self._record()
+        self._check_limits(self._here)
+        stage._run(self.objective, here.point, state, self._commit)
+
+    def _next_stage(self) -> None:
+        objective, here = self.objective, self._here
+        if here.iteration == self.max_iter:
+            raise self._iterations_spent()
+        stage, previous = self.stages[here.stage + 1], self.stages[here.stage]
+        start, best, sampled = self._reported(), objective.best, objective.minibatch
+        try:
+            self._set_sampling(stage)
+            if sampled or objective.minibatch:
+                objective.best = None
+            point = objective.visit(start.x, stage._need)
+            if point is None:
+                raise Finished(
+                    Status.FAILED, f"{stage.name} cannot start where {previous.name} ended: {objective.failure}."
+                )
+        except BaseException:
+            objective.best, objective.minibatch = best, sampled
+            raise
+        self.position = Position(here.stage + 1, 0, here.iteration, point, None)
+
+    def _commit(self, point: Point, state: State) -> None:
+        objective, here, budget = self.objective, self._here, self.objective.budget
+        # Where the loss cannot tell two points apart, the later one has had the benefit of the slopes.
+        if objective.best is None or point.value <= objective.best.value or objective.minibatch:
+            objective.best = point
+        elapsed = budget.elapsed
+        self.rows.append((point.value, point.grad_norm, budget.evals, elapsed))
+        self.position = here = Position(here.stage, here.stage_iteration + 1, here.iteration + 1, point, state)
+        stop = False
+        if self.callbacks:
+            objective.layout.hold(point.x)
+            name = self.stages[here.stage].name
+            seen = FitState(
+                here.iteration,
+                point.value,
+                point.payload.extras,
+                point.grad_norm,
+                budget.evals,
+                elapsed,
+                name,
+                point.x,
+                state,
+                objective.layout,
+            )
+            for callback in self.callbacks:
+                stop |= asks_to_stop(callback(seen))
+        self._record()
+        if stop:
+            raise Finished(Status.STOPPED, f"A callback ended the fit after iteration {here.iteration}.")
+        self._check_limits(here)
+
+    def _check_limits(self, here: Position) -> None:
+        stage, batches = self.stages[here.stage], self.objective.batches
+        if not stage._first_order:
+            if here.stage_iteration >= self.limits[here.stage]:
+                raise _StageOver(
+                    Status.MAX_ITER,
+                    f"{stage.name} had not converged after {here.stage_iteration} iterations; see max_iter.",
+                )
+        elif batches is not None and self.epochs is not None and batches.position["epochs"] >= self.epochs:
+            raise _StageOver(Status.COMPLETED, f"Ran {self.epochs} epochs.")
+        elif here.stage_iteration >= self.limits[here.stage]:
+            raise _StageOver(Status.COMPLETED, f"Ran {here.stage_iteration} iterations.")
+        if self.max_iter is not None and here.iteration >= self.max_iter:
+            # It has run what was asked of it, unless more was asked of the stage itself or of the epochs.
+            all_asked = stage.max_iter is None and self.epochs is None and here.stage == len(self.stages) - 1
+            if stage._first_order and all_asked:
+                raise Finished(Status.COMPLETED, f"Ran {here.iteration} iterations.")
+            raise self._iterations_spent()
+
+    def _iterations_spent(self) -> Finished:
+        return Finished(Status.MAX_ITER, f"Reached max_iter = {self.max_iter}.")
+
+    def _sum_batches(self, outcome: Finished) -> Finished:
+        """Replace the last batch's loss by the sum over all batches."""
+        objective, last = self.objective, self._here.point
+        objective.minibatch, objective.best = False, None
+        objective.budget.evals += 1
+        try:
+            # The sweep is for the report only, so it must not train a BatchNorm's statistics.
+            with objective.layout.preserved():
+                point = objective.compute(last.x, "value")
+        except KeyboardInterrupt:
+            return Finished(Status.INTERRUPTED, "Interrupted. The loss is that of one batch, not the sum over all.")
+        if point is not None:
+            objective.read(point)
+        if point is None or point.failed:
+            return Finished(
+                Status.FAILED,
+                f"At the last point, on some batch, {objective.failure}. The loss given is that of one other batch. "
+                f"Before that: {outcome.message}",
+            )
+        return outcome
+
+    def _record(self) -> None:
+        """Note this moment between two iterations as the one to continue from."""
+        objective, checkpoint = self.objective, self.checkpoint
+        if checkpoint is None:
+            return
+        checkpoint.latest = Snapshot(
+            self._here,
+            self._reported(),
+            objective.budget.evals,
+            objective.budget.elapsed,
+            objective.conditions(),
+            None if objective.batches is None else objective.batches.position,
+            {name: callback.state_dict() for name, callback in self.hooked.items()},
+        )
+        if checkpoint.due:
+            self._save(Status.INTERRUPTED, "The fit was still running when this was saved.")
+
+    def _save(self, status: Status, message: str) -> None:
+        checkpoint = self.checkpoint
+        if checkpoint is not None and (snapshot := checkpoint.latest) is not None:
+            result = self._result(snapshot.position, snapshot.best, status, message, snapshot.evals, snapshot.elapsed)
+            checkpoint.write(snapshot, result)
+
+    def _result(
+        self, position: Position, point: Point, status: Status, message: str, evals: int, elapsed: float
+    ) -> FitResult:
+        return FitResult(
+            loss=point.value,
+            extras=point.payload.extras,
+            status=status,
+            message=message,
+            optimizer=stage_names(self.stages),
+            iterations=position.iteration,
+            evals=evals,
+            elapsed=elapsed,
+            history=History.from_rows(self.rows[: position.iteration]),
+            optimizer_state=state_tensors(position.state, point.x),
+            **parameter_fields(self.objective.layout, point.x),
+        )
+
+
+def stage_names(stages: list[Optimizer]) -> str:
+    return "+".join(stage.name for stage in stages)
+
+
+def parameter_fields(layout: Layout, x: Tensor) -> dict[str, Any]:
+    """The fields of a result that describe the parameters at `x`."""
+    values, sides = layout.named(x), {}
+    if layout.box is not None:
+        flat = (x == layout.box.upper).to(x.dtype) - (x == layout.box.lower).to(x.dtype)
+        sides = {leaf.name: side for leaf, side in zip(layout.free, layout.split(flat), strict=True)}
+    return {
+        "params": layout.assemble(values),
+        "_values": {leaf.name: value for leaf, value in values.items()},
+        "_fixed": tuple(leaf.name for leaf in layout.leaves if leaf.spec.fixed),
+        "_sides": sides,
+    }

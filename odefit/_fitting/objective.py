@@ -1,0 +1,273 @@
+"""The user's loss as a function of one flat tensor, counted and limited."""
+
+import copy
+import dataclasses
+import math
+import numbers
+import time
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .._errors import FitError, SolveError, warn
+from ..optimizers._objective import Need, Objective, Point
+from ..optimizers._optimizer import Finished, Status
+from . import jacobian
+from .batches import Batch, Batches
+from .layout import Layout, summarize
+from .randomness import Randomness
+from .residuals import Residuals
+
+MAX_JACOBIAN = 100_000_000  # entries; the factorisation holds a few copies of 0.8 GB each
+
+
+class Payload(NamedTuple):
+    extras: tuple[Any, ...]
+    conditions: dict[str, Any] | None  # what `LossObjective.conditions` gave just before, in a resumable fit
+
+
+@dataclasses.dataclass
+class Budget:
+    """The evaluations and seconds that a fit has used, and may."""
+
+    max_evals: float = math.inf
+    max_time: float = math.inf
+    evals: int = 0
+    began: float = 0.0
+    reserved: int = 0  # evaluations set aside for the end
+
+    @property
+    def elapsed(self) -> float:
+        return time.perf_counter() - self.began
+
+    def check_time(self) -> None:
+        if self.max_time < math.inf and self.elapsed >= self.max_time:
+            raise Finished(Status.MAX_TIME, f"Reached max_time = {self.max_time:g} s.")
+
+    def spend(self) -> None:
+        if self.evals + self.reserved >= self.max_evals:
+            raise Finished(Status.MAX_EVALS, f"Reached max_evals = {self.max_evals}.")
+        self.check_time()
+        self.evals += 1
+
+
+class LossObjective(Objective):
+    """Calls `loss(params, *batch)`, on the current batch if `minibatch` is set and else summed over all of them."""
+
+    def __init__(self, loss: Callable[..., Any], layout: Layout, data: Iterable[Any] | None = None) -> None:
+        self.loss, self.layout = loss, layout
+        self.box, self.logarithmic, self.eps = layout.box, layout.logarithmic, layout.eps
+        self.shapes = [leaf.start.shape for leaf in layout.free]
+        self.randomness = Randomness(layout.device, data)
+        self.batches = None if data is None else Batches(data, self.randomness)
+        self.minibatch = False
+        self.budget = Budget(began=time.perf_counter())
+        # Squares of a float32 gradient can overflow or vanish, so its norm is summed in float64 where there is one.
+        self._wide = torch.float64 if layout.dtype == torch.float32 and layout.device.type != "mps" else None
+        self._error: SolveError | None = None
+        # The latest residuals with their graph, what they were computed from, and its derivative by the flat tensor.
+        self._graph: tuple[list[Tensor], list[Tensor], Tensor | None] | None = None
+        # Set only while the start is evaluated: which free leaves the loss has depended on.
+        self._used: set[int] | None = None
+        self._needs_residuals = False
+
+    def name(self, index: int) -> str:
+        return self.layout.name(index)
+
+    def next_batch(self) -> None:
+        if self.minibatch and self.batches is not None:
+            self.batches.advance()
+
+    def gradient_norm(self, x: Tensor, gradient: Tensor) -> Tensor:
+        gradient = self.project(x, gradient)
+        if self.logarithmic is not None:
+            gradient = torch.where(self.logarithmic, gradient / self.layout.natural(x), gradient)
+        norm: Tensor = torch.linalg.vector_norm(gradient, dtype=self._wide)
+        return norm
+
+    def conditions(self) -> dict[str, Any]:
+        """All that a loss may depend on besides the parameters and the batch."""
+        return {"random": self.randomness.get(), "buffers": [each.detach().clone() for each in self.layout.buffers()]}
+
+    def restore(self, conditions: dict[str, Any]) -> None:
+        self.randomness.set(conditions["random"])
+        for buffer, saved in zip(self.layout.buffers(), conditions["buffers"], strict=True):
+            buffer.detach().copy_(saved)
+
+    def evaluate(self, x: Tensor, need: Need = "gradient") -> Point | None:
+        self.budget.spend()
+        return self.compute(x, need, self.budget.check_time)
+
+    def compute(self, x: Tensor, need: Need, pause: Callable[[], None] = lambda: None) -> Point | None:
+        """Evaluate outside the budget. `pause` is called between batches."""
+        conditions = self.conditions() if self.resumable else None
+        natural = self.layout.natural(x)
+        argument, inputs = self.layout.bind(natural, need != "value")
+        self._graph = None
+        vectors: list[Tensor] = []
+        try:
+            if self.batches is None or self.minibatch:
+                batch = () if self.batches is None else self.batches.current or ()
+                loss, gradient, extras = self._call(argument, batch, inputs, need, vectors)
+            else:
+                loss, gradient, extras = self._sweep(self.batches, argument, inputs, need, vectors, pause)
+        except SolveError as error:
+            self._fail(error)
+            return None
+        stretch = self.layout.stretch(natural)
+        if need == "residuals":
+            self._graph = vectors, inputs, stretch
+        elif gradient is not None and stretch is not None:
+            gradient = gradient * stretch
+        return Point(x, loss, gradient, Payload(_detached(extras) if extras else (), conditions))
+
+    def _fail(self, error: SolveError) -> None:
+        self.failure = f"a solve failed: {str(error).rstrip('.')}"
+        self._error = error if self._used is not None else None  # later, its traceback would only hold memory
+
+    def _sweep(
+        self,
+        batches: Batches,
+        argument: Any,
+        inputs: list[Tensor],
+        need: Need,
+        vectors: list[Tensor],
+        pause: Callable[[], None],
+    ) -> tuple[Tensor, Tensor | None, tuple[Any, ...]]:
+        losses, total = [], None
+        with self.randomness.replaying(batches.sweep_state):
+            for batch in batches.sweep():
+                pause()
+                loss, gradient, extras = self._call(argument, batch, inputs, need, vectors)
+                losses.append(loss)
+                total = gradient if total is None or gradient is None else total + gradient
+        return torch.stack(losses).sum(), total, extras
+
+    def _call(
+        self, argument: Any, batch: Batch, inputs: list[Tensor], need: Need, vectors: list[Tensor]
+    ) -> tuple[Tensor, Tensor | None, tuple[Any, ...]]:
+        output, extras = self.loss(argument, *batch), ()
+        if isinstance(output, tuple) and output:
+            output, extras = output[0], output[1:]
+        loss = self._scalar(output, need)
+        starting = self._used is not None
+        parts: tuple[Tensor | None, ...] = ()
+        if need == "gradient" or (starting and need == "residuals"):
+            parts = jacobian.gradients(loss, inputs, keep=need == "residuals")
+        if self._used is not None:
+            self._used.update(index for index, part in enumerate(parts) if part is not None)
+            self.eps = max(self.eps, torch.finfo(loss.dtype).eps)
+        if need == "residuals":
+            vectors.append(output.vector if isinstance(output, Residuals) else loss.reshape(1))
+        loss = loss.detach()
+        if loss.device != self.layout.device:
+            loss = loss.to(self.layout.device)
+        return loss, jacobian.join(self.layout, parts) if parts else None, extras
+
+    def _scalar(self, output: Any, need: Need) -> Tensor:
+        if isinstance(output, Residuals):
+            return output.value
+        if isinstance(output, Tensor):
+            if output.numel() != 1:
+                raise ValueError(
+                    f"The loss must be a scalar, but has shape {tuple(output.shape)}. Return its sum or mean, or "
+                    "odefit.Residuals(predicted, observed) for a sum of squares."
+                )
+            if output.is_complex():
+                raise TypeError("The loss is complex. Return a real number, such as its absolute value.")
+            loss = output if not output.dim() else output.reshape(())
+            loss = loss if loss.is_floating_point() else loss.to(self.layout.dtype)
+        elif isinstance(output, numbers.Real):
+            loss = self.layout.start.new_full((), float(output))
+        else:
+            raise TypeError(
+                "The loss must return a scalar tensor or odefit.Residuals, alone or first in a tuple, "
+                f"not {type(output).__name__}."
+            )
+        # Later on, a scalar in place of residuals can be the loss's way to report a failure.
+        if (need == "residuals" or self._needs_residuals) and math.isfinite(loss.item()):
+            raise TypeError(
+                "Levenberg-Marquardt needs the residuals, but the loss returned a scalar. Return "
+                'odefit.Residuals(predicted, observed) instead, or use optimizer="bfgs".'
+            )
+        return loss
+
+    def linearize(self, point: Point, by_rows: bool) -> tuple[Tensor, Tensor] | None:
+        if self._graph is None:
+            raise RuntimeError("Only the latest point can be linearized, and only if its residuals were asked for.")
+        vectors, inputs, stretch = self._graph
+        residuals = vectors[0] if len(vectors) == 1 else torch.cat(vectors)
+        count, size = len(residuals), len(point.x)
+        if count * size > MAX_JACOBIAN:
+            raise ValueError(
+                f"A Jacobian of {count:,} residuals by {size:,} parameters is past the limit of {MAX_JACOBIAN:,} "
+                'entries. Use optimizer="lbfgs".'
+            )
+        method = jacobian.by_rows if by_rows or count <= size else jacobian.by_columns
+        try:
+            matrix = method(self.layout, residuals, inputs, self.budget.check_time)
+        except SolveError as error:
+            self._fail(error)
+            return None
+        return residuals.detach().to(point.x), matrix if stretch is None else matrix * stretch
+
+    def begin(self, need: Need, needs_residuals: bool) -> Point:
+        """Evaluate the start, whatever the budget, and raise if the fit cannot go on from it.
+
+        Args:
+            needs_residuals: Whether any stage will, so that a scalar loss is refused now and not hours later.
+        """
+        self._used, self._needs_residuals = set(), needs_residuals
+        self.budget.evals += 1
+        point = self.compute(self.layout.start, need)
+        used, self._used, self._needs_residuals = self._used, None, False
+        if point is None:
+            raise FitError(f"The loss cannot be evaluated at the start, as {self.failure}.") from self._error
+        self.read(point)
+        if not math.isfinite(point.value):
+            raise FitError(
+                f"The loss is {point.value} at the start. Choose another start, or look for NaN in the data "
+                "(odefit.Residuals skips missing observations) and for a log, root or division in the loss."
+            )
+        if point.failed:
+            bad = (~point.gradient.isfinite()).nonzero()[:, 0].tolist()
+            names = [self.name(index) for index in bad[:6]] + [""] * len(bad[6:])
+            raise FitError(
+                f"The gradient is {'NaN or infinite for ' + summarize(names) if bad else 'too large'} at the start. "
+                "Look for a root, power, log or norm at zero, or a NaN in the unused branch of a torch.where."
+            )
+        if need != "value" and not used:
+            raise ValueError(
+                "The loss does not depend on the parameters. Compute it from its first argument with torch "
+                "operations only: .item(), float(), .detach(), NumPy and torch.no_grad() all cut the gradient. To fit "
+                'a Module, pass the Module itself. For a loss with no gradient, use optimizer="scipy:Nelder-Mead".'
+            )
+        if need != "value" and (unused := [leaf.name for leaf in self.layout.free if leaf.index not in used]):
+            warn(
+                f"The loss does not depend on {summarize(unused)}, which will not be fitted. Check for a misspelt name "
+                "or a detached value, or mark it Param(..., fixed=True)."
+            )
+        return point
+
+
+def _detached(node: Any) -> Any:
+    """A copy that holds no graph and that a later evaluation cannot overwrite."""
+    if isinstance(node, Tensor):
+        return node.detach().clone()
+    if isinstance(node, np.ndarray):
+        return node.copy()
+    if isinstance(node, Residuals):
+        return node.detach()
+    if isinstance(node, tuple | list):
+        return getattr(node, "_make", list if isinstance(node, list) else tuple)([_detached(each) for each in node])
+    if isinstance(node, dict):
+        return {key: _detached(value) for key, value in node.items()}
+    if dataclasses.is_dataclass(node) and not isinstance(node, type):
+        clone = copy.copy(node)
+        for field in dataclasses.fields(node):
+            object.__setattr__(clone, field.name, _detached(getattr(node, field.name)))
+        return clone
+    return node

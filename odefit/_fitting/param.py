@@ -1,0 +1,37 @@
+"""A parameter with bounds, a scale or a fixed value."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+
+
+@dataclass(frozen=True, eq=False)
+class Param:
+    """A starting value with more to say about it. The loss and the result hold a tensor in natural units.
+
+    Args:
+        value: A number, list, array or tensor.
+        lower: The least value allowed, for all entries or for each. The loss is never called below it.
+        upper: The greatest, likewise.
+        scale: `"log"` searches over the logarithm, which keeps the value positive and suits one that is known only
+            to some orders of magnitude.
+        fixed: Whether the value is held as it is.
+
+    Example:
+        >>> start = dict(rate=Param(0.1, scale="log"), share=Param(0.5, lower=0, upper=1), size=Param(763, fixed=True))
+    """
+
+    value: Any
+    lower: Any = None
+    upper: Any = None
+    scale: Literal["linear", "log"] = "linear"
+    fixed: bool = False
+
+    def __post_init__(self) -> None:
+        if self.scale not in ("linear", "log"):
+            raise ValueError(f'scale must be "linear" or "log", not {self.scale!r}.')
+        if not isinstance(self.fixed, bool | np.bool_):
+            raise TypeError(
+                f"fixed must be True or False, not {self.fixed!r}. To fix some entries, give them equal bounds."
+            )

@@ -1,0 +1,111 @@
+"""A sum of squares that keeps its terms, for Levenberg-Marquardt and for standard errors."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .arrays import as_real_tensor
+
+
+class Residuals:
+    """The loss `sum(((predicted - observed) / sigma) ** 2)`, with no factor of a half and no mean.
+
+    Args:
+        predicted: A tensor of any shape. NaN where there is an observation makes the trial a failed one.
+        observed: Data of the same shape, or None for zeros. NaN marks a missing value, which adds nothing to the loss
+            or its gradient. It takes the dtype and device of `predicted`.
+        sigma: The standard deviation of the noise: one positive number, or one for each value.
+
+    Attributes:
+        vector: The weighted residuals, flat, with zero for each missing value.
+
+    Example:
+        >>> def loss(p):
+        ...     ys = odefit.solve(f, y0, ts, p).ys
+        ...     return Residuals(ys[:, 0], prey, sigma=2.0) + Residuals(ys[:, 1], predators, sigma=0.5)
+    """
+
+    __slots__ = ("_parts", "vector")
+
+    def __init__(self, predicted: Any, observed: Any = None, sigma: Any = None) -> None:
+        if hasattr(predicted, "ys"):
+            raise TypeError("predicted is a Solution. Pass its states, solution.ys.")
+        residuals = as_real_tensor(predicted, "predicted")
+        if not residuals.is_floating_point():
+            residuals = residuals.double()
+        missing = None
+        if observed is not None:
+            observed = as_real_tensor(observed, "observed").to(residuals)
+            if observed.shape != residuals.shape:
+                raise ValueError(
+                    f"predicted has shape {tuple(residuals.shape)} and observed {tuple(observed.shape)}. They must be "
+                    "equal, as nothing is broadcast: index, transpose or reshape one of them."
+                )
+            missing = observed.isnan()
+            # Asking whether any are missing would make the host wait for another device.
+            if missing.is_cpu and not missing.any():
+                missing = None
+            residuals = residuals - observed
+            if missing is not None:
+                residuals = residuals.masked_fill(missing, 0.0)
+        if sigma is not None:
+            residuals = residuals / _noise_level(sigma, residuals, missing)
+        self.vector: Tensor = residuals.reshape(-1)
+        # For each joined part: its length, which of its values are missing, and whether its noise level was given.
+        self._parts: tuple[tuple[int, Tensor | None, bool], ...] = ((len(self.vector), missing, sigma is not None),)
+
+    @property
+    def value(self) -> Tensor:
+        """The sum of squares, as a 0-d tensor."""
+        return self.vector.dot(self.vector)
+
+    @property
+    def count(self) -> int:
+        """The number of values that are not missing."""
+        return sum(size - (0 if missing is None else int(missing.sum())) for size, missing, _ in self._parts)
+
+    def detach(self) -> "Residuals":
+        """A copy with no link to the parameters."""
+        return _assemble(self.vector.detach().clone(), self._parts)
+
+    def __add__(self, other: "Residuals") -> "Residuals":
+        if not isinstance(other, Residuals):
+            raise TypeError(
+                f"Residuals can be added only to Residuals, not to {type(other).__name__}. Write a penalty as "
+                "Residuals(weight * p), or add it to .value for a scalar loss."
+            )
+        return _assemble(torch.cat([self.vector, other.vector]), self._parts + other._parts)
+
+    def __radd__(self, other: Any) -> "Residuals":
+        return self if isinstance(other, int) and other == 0 else self + other  # sum() starts from 0
+
+    def __repr__(self) -> str:
+        return f"Residuals({self.count} values, sum of squares {self.value.item():.6g})"
+
+
+def _assemble(vector: Tensor, parts: tuple[tuple[int, Tensor | None, bool], ...]) -> Residuals:
+    residuals = Residuals.__new__(Residuals)
+    residuals.vector, residuals._parts = vector, parts
+    return residuals
+
+
+def _noise_level(sigma: Any, residuals: Tensor, missing: Tensor | None) -> Tensor:
+    given = as_real_tensor(sigma, "sigma")
+    if given.dim() and given.shape != residuals.shape:
+        raise ValueError(
+            f"sigma has shape {tuple(given.shape)} and predicted {tuple(residuals.shape)}. Give one number or one for "
+            "each value; for one a column, use torch.as_tensor(sigma).expand_as(predicted)."
+        )
+    level = given.to(residuals)
+    if missing is not None and level.dim():
+        level = level.masked_fill(missing, 1.0)
+    checked = level if level.dim() else given
+    if checked.requires_grad or not checked.is_cpu:
+        return level.masked_fill(level <= 0, torch.nan)  # a fitted sigma that is not positive is a failed trial
+    if not (checked > 0).all():
+        raise ValueError(
+            f"sigma must be positive wherever there is an observation, but holds {checked.min().item()}. To leave a "
+            "value out, set it to NaN in observed."
+        )
+    return level

@@ -1,0 +1,186 @@
+"""What a fit returns."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field, fields
+from html import escape
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._errors import warn
+from ..optimizers._optimizer import Status
+from . import storage
+from .display import html_table, pyplot, scale_loss_axis, seconds, text_table
+from .layout import entry_name, summarize
+
+Row = tuple[float, float, int, float]
+COLUMNS = ("loss", "grad_norm", "evals", "elapsed")
+MOST_ROWS = 20
+MOST_ENTRIES = 10
+
+
+class History(dict[str, list[Any]]):
+    """The lists `loss`, `grad_norm`, `evals` and `elapsed`, one entry an iteration, by key or as attributes."""
+
+    @classmethod
+    def from_rows(cls, rows: Iterable[Row]) -> "History":
+        columns = list(zip(*rows, strict=True)) or [()] * len(COLUMNS)
+        return cls({name: list(column) for name, column in zip(COLUMNS, columns, strict=True)})
+
+    def __getattr__(self, name: str) -> list[Any]:
+        try:
+            return self[name]
+        except KeyError:
+            raise AttributeError(f"history has no {name!r}, only {', '.join(COLUMNS)}.") from None
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class FitResult:
+    """The outcome of a fit. `params`, `loss` and `extras` belong to one point, however the fit ended.
+
+    Attributes:
+        params: The best point, in the structure, dtype and device of the start; a Module as `{name: tensor}`.
+            After a first-order method on minibatches it is the last point.
+        loss: The loss there, summed over all batches.
+        extras: What the loss returned there after its value, as a tuple; with batches, for the last one.
+        status: Why the fit ended.
+        message: The same in words, with a remedy where one is needed.
+        optimizer: The name of the optimizer, or of each stage.
+        iterations: Over all stages.
+        evals: Evaluations of the loss. A sweep over all batches is one.
+        elapsed: Seconds.
+        history: The lists `loss`, `grad_norm`, `evals` and `elapsed`, one entry an iteration.
+        optimizer_state: The last optimizer's tensors, for inspection. The keys may change.
+
+    Example:
+        >>> result = odefit.fit(loss, dict(rate=1.0))
+        >>> result.success, result.params["rate"]
+    """
+
+    params: Any
+    loss: float
+    extras: tuple[Any, ...]
+    status: Status
+    message: str
+    optimizer: str
+    iterations: int
+    evals: int
+    elapsed: float
+    history: History
+    optimizer_state: dict[str, Tensor]
+    # By each tensor's full name: its value; which are fixed; and -1 or 1 for each entry on its lower or upper bound.
+    _values: dict[str, Tensor] = field(default_factory=dict)
+    _fixed: tuple[str, ...] = ()
+    _sides: dict[str, Tensor] = field(default_factory=dict)
+
+    @property
+    def success(self) -> bool:
+        """Whether the status is `converged` or `completed`."""
+        return self.status in (Status.CONVERGED, Status.COMPLETED)
+
+    @property
+    def at_bounds(self) -> dict[str, str]:
+        """The fitted entries that ended on a bound, as `{name: "lower" or "upper"}`."""
+        return {
+            entry_name(name, sides.shape, index): "lower" if side < 0 else "upper"
+            for name, sides in self._sides.items()
+            for index, side in enumerate(sides.reshape(-1).tolist())
+            if side
+        }
+
+    @property
+    def minimizer(self) -> Any:
+        """`params`, in DiffEqFlux's spelling."""
+        return self.params
+
+    @property
+    def minimum(self) -> float:
+        """`loss`, in DiffEqFlux's spelling."""
+        return self.loss
+
+    def plot(self, ax: Any = None) -> Any:
+        """Draw the loss at each iteration, on the matplotlib axes `ax` or in a new figure. Returns the figure."""
+        ax = ax or pyplot().subplots(figsize=(6, 4), layout="constrained")[1]
+        ax.plot(range(1, len(self.history.loss) + 1), self.history.loss, marker="." if self.iterations < 50 else None)
+        ax.set(xlabel="iteration", title=f"{self.optimizer}: {self.status}, loss {self.loss:.6g}")
+        ax.xaxis.get_major_locator().set_params(integer=True)
+        scale_loss_axis(ax, self.history.loss)
+        return ax.figure
+
+    def save(self, path: storage.PathLike) -> None:
+        """Write the result for `odefit.load`. Extras other than tensors, arrays, numbers and text become their repr."""
+        storage.write(path, {"result": pack_result(self)})
+
+    def _headline(self) -> str:
+        counts = f"{self.iterations} iterations, {self.evals} evaluations, {seconds(self.elapsed)}"
+        return f"{self.status}: loss {self.loss:.7g} ({self.optimizer}, {counts})"
+
+    def _rows(self) -> list[tuple[str, str, str]]:
+        rows = []
+        for name, value in list(self._values.items())[:MOST_ROWS]:
+            if value.numel() > MOST_ENTRIES or not value.numel():
+                shown = f"tensor of shape {tuple(value.shape)}"
+            else:
+                shown = ", ".join(f"{entry:.6g}" for entry in value.reshape(-1).tolist())
+                shown = f"[{shown}]" if value.dim() else shown
+            rows.append((name, shown, "fixed" if name in self._fixed else self._bound_note(name)))
+        if len(self._values) > MOST_ROWS:
+            rows.append(("...", f"and {len(self._values) - MOST_ROWS} more", ""))
+        return rows
+
+    def _bound_note(self, name: str) -> str:
+        if name not in self._sides:
+            return ""
+        sides, notes = self._sides[name], []
+        for sign, side in ((-1, "lower"), (1, "upper")):
+            if indices := (sides == sign).reshape(-1).nonzero()[:, 0].tolist():
+                entries = [entry_name("", sides.shape, index) for index in indices[:4]] + [""] * len(indices[4:])
+                notes.append(f"{summarize(entries, 4)} on the {side} bound".strip())
+        return "; ".join(notes)
+
+    def __repr__(self) -> str:
+        return f"{self._headline()}\n{self.message}\n{text_table(self._rows(), indent='  ')}"
+
+    def _repr_html_(self) -> str:
+        table = html_table(("parameter", "value", ""), self._rows())
+        return f"<div><p><b>{escape(self._headline())}</b><br>{escape(self.message)}</p>{table}</div>"
+
+
+def pack_result(result: FitResult) -> dict[str, Any]:
+    def as_text(thing: object) -> str:
+        warn(f"A {type(thing).__name__} cannot be saved, so the file holds its repr. Return tensors as extras.")
+        return repr(thing)
+
+    content = {each.name: getattr(result, each.name) for each in fields(result)}
+    history = {name: torch.tensor(column, dtype=torch.float64) for name, column in result.history.items()}
+    packed: dict[str, Any] = storage.pack(content | {"status": result.status.value, "history": history}, as_text)
+    return packed
+
+
+def unpack_result(packed: dict[str, Any], device: torch.device | str = "cpu") -> FitResult:
+    history = History({name: column.tolist() for name, column in packed["history"].items()})
+    history["evals"] = [int(count) for count in history.evals]
+    content = storage.unpack(packed | {"history": None}, device)
+    return FitResult(**content | {"status": Status(content["status"]), "history": history})
+
+
+def load(path: storage.PathLike, device: torch.device | str = "cpu") -> FitResult:
+    """Read a saved result, or the state of a fit from its checkpoint. No code in the file is run.
+
+    Args:
+        path: A file from `FitResult.save` or from `fit(..., checkpoint=path)`.
+        device: Where to put the tensors.
+
+    Raises:
+        ValueError: If the file is damaged, is not odefit's, or is from a newer version.
+
+    Example:
+        >>> result.save("fit.pt")
+        >>> odefit.load("fit.pt").params
+    """
+    content = storage.read(path)
+    try:
+        return unpack_result(content["result"], device)
+    except (KeyError, TypeError, AttributeError) as error:
+        raise ValueError(f"{path} is damaged: it does not hold a whole result.") from error
