@@ -1,0 +1,171 @@
+"""What cannot be recorded or compiled still gets the right answer, and a record is never stale."""
+
+import math
+import random
+import warnings
+
+import numpy as np
+import pytest
+import torch
+
+from odefit import OdefitWarning, solve
+from odefit._native import kernel
+from tests.problems import close, double, each_engine, gradient, leaf
+
+
+class Doubled(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return torch.from_numpy(2 * x.detach().numpy())
+
+    @staticmethod
+    def backward(ctx, cotangent):
+        return 2 * cotangent
+
+
+def branching(t, y, k):
+    if y[0] < 5:
+        return -k * y
+    return y
+
+
+def logging(t, y, k):
+    logging.last = float(y[0])
+    return -k * y
+
+
+# Each is -k y, on a state of shape (1,).
+FIELDS = {
+    "branch": branching,
+    "logged value": logging,
+    "math on t": lambda t, y, k: -k * y * (math.sin(t) ** 2 + math.cos(t) ** 2),
+    "custom function": lambda t, y, k: -k * Doubled.apply(y) / 2,
+    "autograd": lambda t, y, k: -torch.autograd.grad((k * y * y / 2).sum(), y, create_graph=True)[0],
+    "no rule": lambda t, y, k: -torch.linalg.solve(torch.eye(1).double() / k, y),
+    "no rule for the arguments": lambda t, y, k: -k * y.sum(0, keepdim=True, dtype=torch.float64),
+    "varying index": lambda t, y, k: -k * y[y.argmax()[None]],
+    "varying mask": lambda t, y, k: -k * y[y > 0],
+    "random": lambda t, y, k: -k * y + 0 * torch.randn(1),
+}
+
+
+@pytest.mark.parametrize("name", FIELDS)
+def test_falls_back_with_one_warning_that_names_the_line(name):
+    f, k = FIELDS[name], leaf(0.7)
+    with pytest.warns(OdefitWarning, match=r"test_fallback\.py:\d+.*torch engine") as caught:
+        solution = solve(f, [2.0], [0, 1], k, rtol=1e-6)
+    assert [warning.filename for warning in caught] == [__file__]
+    assert solution.stats.engine == "torch"
+    close(gradient(solution.ys[-1, 0], k), -2 * math.exp(-0.7), rtol=1e-5)
+    with pytest.raises(ValueError, match=r'engine="native" cannot compile f.*test_fallback\.py:\d+'):
+        solve(f, [2.0], [0, 1], k, engine="native")
+
+
+@pytest.mark.parametrize("sensitivity", ["adjoint", "forward", "interpolating", "backsolve"])
+@pytest.mark.parametrize("name", [name for name in FIELDS if name != "random"])
+def test_every_sensitivity_takes_any_f(name, sensitivity):
+    y0, k = leaf([2.0]), leaf(0.7)
+    end = solve(FIELDS[name], y0, [0, 1], k, rtol=1e-5, engine="torch", sensitivity=sensitivity).ys[-1, 0]
+    close(gradient(end, y0, k), [math.exp(-0.7), -2 * math.exp(-0.7)], rtol=1e-4)
+
+
+def test_the_warning_names_the_very_line():
+    with pytest.warns(OdefitWarning, match=rf"py:{branching.__code__.co_firstlineno + 1}\b.*torch\.where"):
+        solve(branching, [1.0], [0, 1], 1.0)
+
+
+@pytest.mark.parametrize(
+    "f",
+    [
+        lambda t, y: torch.tensor([y[1], -y[0]]),
+        lambda t, y: np.array([1, -1]) * y.numpy()[::-1],
+        lambda t, y: [y.tolist()[1], -y[0].item()],
+    ],
+)
+def test_values_may_leave_torch_when_no_gradient_is_needed(f):
+    close(solve(f, [0.0, 1.0], [0, 1], engine="torch").ys[-1], [math.sin(1), math.cos(1)])
+
+
+@pytest.mark.parametrize("sensitivity", ["auto", "adjoint"])
+@pytest.mark.parametrize(
+    "f",
+    [
+        lambda t, y, k: torch.tensor([y[1], -k * y[0]]),
+        lambda t, y, k: torch.tensor([[0, 1], [-k, 0]]) @ y,
+        lambda t, y, k: y.new_tensor([y[1], -y[0]]) * k,
+        lambda t, y, k: torch.Tensor([y[1], -y[0]]) * k,
+        lambda t, y, k: -math.exp(k) * y,
+        lambda t, y, k: [k * y[1], -math.sin(y[0])],
+        lambda t, y, k: [k * y[1], y[0] * y[1].item()],
+        lambda t, y, k: k * torch.from_numpy(np.sin(y.detach().numpy())),
+        lambda t, y, k: k * y if t < 0.5 else torch.tensor([y[1], y[0]]),
+        lambda t, y, k: k * torch.autograd.grad(y.square().sum(), y)[0],
+        lambda t, y, k: (
+            k * torch.autograd.grad((z := y.detach().requires_grad_()).square().sum(), z, create_graph=True)[0]
+        ),
+    ],
+)
+def test_a_cut_gradient_is_an_error(f, sensitivity):
+    with pytest.raises(ValueError, match=r"cuts the gradient.*test_fallback\.py:\d+.*(torch\.stack|create_graph)"):
+        solve(f, [0.0, 1.0], [0, 1], leaf(1.0), engine="torch", sensitivity=sensitivity)
+
+
+def test_reading_t_cuts_only_the_gradient_of_the_times():
+    with pytest.raises(ValueError, match="cuts the gradient"):
+        solve(lambda t, y: math.sin(t) * y, [1.0], leaf([0.5, 1]), engine="torch")
+
+
+def test_reading_a_constant_still_compiles():
+    solution = solve(lambda t, y, p: -math.exp(p["log_k"]) * y, leaf([1.0]), [0, 1], {"log_k": 0.0})
+    assert solution.stats.engine == "native"
+    close(solution.ys[-1, 0], math.exp(-1))
+
+
+def test_new_values_reach_a_kernel_without_a_new_compilation(monkeypatch):
+    settings = {"rate": 1.0}
+    captured = double(1.0)
+
+    def f(t, y):
+        return -settings["rate"] * captured * torch.tensor([settings["rate"]]) * y
+
+    solve(f, [1.0], [0, 1], engine="native")
+    monkeypatch.delattr(kernel, "_compile")
+    settings["rate"] = 0.3
+    captured.fill_(5.0)
+    close(solve(f, [1.0], [0, 1], engine="native").ys[-1, 0], math.exp(-0.45))
+
+
+@each_engine
+def test_a_change_of_structure_is_seen(engine):
+    for index, power in [(0, 1), (1, 1), (1, 2), (1, 2.5)]:
+        f = lambda t, y: [y[torch.tensor(index) + 1] ** power, 0, 0]  # noqa: B023, E731
+        close(solve(f, [0.0, 2.0, 3.0], [0, 1], engine=engine).ys[-1, 0], (2 + index) ** power)
+
+
+def test_randomness_from_outside_torch_is_not_frozen():
+    generator = random.Random(0)
+    with pytest.warns(OdefitWarning, match="change from call to call"):
+        ys = solve(lambda t, y: y * 0 + generator.random(), 0.0, [0, 1, 2], method="euler", dt=1).ys
+    assert ys[2] != 2 * ys[1]
+
+
+@pytest.mark.parametrize("sensitivity", ["auto", "adjoint"])
+def test_torchscript_is_never_mistaken_for_a_constant(sensitivity):
+    layer = torch.nn.Linear(1, 1, bias=False).double()
+    torch.nn.init.constant_(layer.weight, -0.5)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # TorchScript is deprecated
+        scripted = torch.jit.script(layer)
+    with pytest.warns(OdefitWarning, match="TorchScript"):
+        end = solve(lambda t, y: scripted(y), [1.0], [0, 1], sensitivity=sensitivity).ys[-1, 0]
+    close(gradient(end, scripted.weight), math.exp(-0.5))
+
+
+def test_a_reused_output_buffer():
+    buffer = torch.zeros(2).double()
+
+    def f(t, y):
+        buffer[0], buffer[1] = y[1], -y[0]
+        return buffer
+
+    close(solve(f, [0.0, 1.0], [0, 1], engine="torch").ys[-1], [math.sin(1), math.cos(1)])

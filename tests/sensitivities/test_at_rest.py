@@ -1,0 +1,110 @@
+"""The gradient's error is controlled where the state has none."""
+
+import math
+
+import numpy as np
+import pytest
+import torch
+
+from odefit import Batched, Dose, solve
+from tests.problems import close, differences, double, each_engine, each_mode, gradient, leaf, predation, scipy_solution
+
+TS = np.array([0, 0.3, 1, 4, 10])
+
+
+def jacobian(ys, source):
+    return torch.stack([torch.autograd.grad(y, source, retain_graph=True)[0] for y in ys])
+
+
+def relaxation(t, y, c):
+    return -3 * (y - c)
+
+
+@each_mode()
+@pytest.mark.parametrize(("y0", "c"), [(1.0, 1.0), (0.0, 0.0), (1 + 1e-7, 1.0), (5e4, 5e4)])
+def test_relaxation(y0, c, mode):
+    c = leaf(c)
+    close(jacobian(solve(relaxation, y0, TS, c, **mode).ys, c), 1 - np.exp(-3 * TS), rtol=1e-5)
+
+
+@each_engine
+@pytest.mark.parametrize("method", ["dopri5", "bosh3", "stiff"])
+def test_relaxation_with_other_methods(method, engine):
+    c = leaf(1.0)
+    ys = solve(relaxation, 1.0, TS[:3], c, method=method, engine=engine, rtol=1e-5).ys
+    close(jacobian(ys, c), 1 - np.exp(-3 * TS[:3]), rtol=1e-4)
+
+
+@each_engine
+def test_relaxation_in_float32(engine):
+    c = torch.tensor(1.0, requires_grad=True)
+    close(jacobian(solve(relaxation, 1.0, TS, c, engine=engine).ys, c), 1 - np.exp(-3 * TS), rtol=1e-4)
+
+
+# Each is (f, y0 as a function of p, p, the exact derivative of the last component).
+KINDS = {
+    "unstable": (lambda t, y, p: y * (1 - y), lambda p: [p], 0.0, np.exp(TS)),
+    "oscillator": (lambda t, y, p: [-4 * (y[1] - p), y[0]], lambda p: [0.0, 1.0], 1.0, 1 - np.cos(2 * TS)),
+    "forcing off": (lambda t, y, p: p * (3 * t).sin() + 0 * y, lambda p: [1.0], 0.0, (1 - np.cos(3 * TS)) / 3),
+    "beside a slow component": (
+        lambda t, y, p: [-0.01 * y[0], -5 * (y[1] - p)], lambda p: [1.0, 2.0], 2.0, 1 - np.exp(-5 * TS)
+    ),
+    "hidden by symmetry": (
+        lambda t, y, p: 2 * (y.flip(0) - y) - 0.01 * y, lambda p: [1.0, p], 1.0,
+        np.exp(-0.01 * TS) * (1 + np.exp(-4 * TS)) / 2,
+    ),
+    "beside a root at zero": (
+        lambda t, y, p: [-y[0].sqrt() * y[0], -3 * (y[1] - p)], lambda p: [0.0, 1.0], 1.0, 1 - np.exp(-3 * TS)
+    ),
+    "at the edge of the domain": (
+        lambda t, y, p: [(1 - y[0]) ** 1.5, -3 * (y[1] - p)], lambda p: [1.0, 1.0], 1.0, 1 - np.exp(-3 * TS)
+    ),
+}  # fmt: skip
+
+
+@each_engine
+@pytest.mark.parametrize("name", KINDS)
+def test_the_whole_kind(name, engine):
+    f, start, value, expected = KINDS[name]
+    p = leaf(value)
+    close(jacobian(solve(f, start(p), TS, p, engine=engine).ys[:, -1], p), expected, rtol=1e-4, atol=1e-5)
+
+
+@each_engine
+def test_a_nonlinear_model_at_its_fixed_point(engine):
+    p = leaf([1.5, 1.0, 3.0, 1.0])
+    expected = differences(lambda x: scipy_solution(predation, [3.0, 1.5], TS, x, max_step=0.1).sum(), p.detach(), 1e-5)
+    close(gradient(solve(predation, [3.0, 1.5], TS, p, engine=engine).ys.sum(), p), expected, rtol=1e-4)
+
+
+@each_engine
+def test_a_late_dose_of_nothing(engine):
+    amount = leaf(0.0)
+    ys = solve(
+        relaxation, [1.0], [0, 31, 32], 1.0, doses=[Dose(30.0, amount)], method="stiff", rtol=1e-5, engine=engine
+    ).ys
+    close(gradient(ys[1, 0], amount), math.exp(-3), rtol=1e-3)
+
+
+@each_engine
+def test_one_resting_member_of_an_ensemble(engine):
+    c = leaf(1.0)
+    ys = solve(relaxation, Batched(double([0.0, 1.0, 2.0])), TS, c, engine=engine).ys
+    close(jacobian(ys[1], c), 1 - np.exp(-3 * TS), rtol=1e-5)
+
+
+def test_a_large_state_at_rest():
+    c = leaf(1.0)
+    close(
+        gradient(solve(relaxation, torch.ones(5000).double(), [0, 10], c, engine="torch").ys[-1].mean(), c),
+        1.0,
+        rtol=1e-5,
+    )
+
+
+@each_engine
+def test_other_problems_take_the_same_steps(engine):
+    plain, tracked = (
+        solve(predation, [1.0, 1.0], [0, 4], make([1.5, 1, 3, 1]), engine=engine) for make in (double, leaf)
+    )
+    assert torch.equal(plain.ys, tracked.ys)
