@@ -78,7 +78,9 @@ class LevenbergMarquardt(Stepper):
             best = objective.best
             gain, length, slope, reach, size = objective.read(trial, *packet)
             fall = -math.inf if trial.failed else point.value - trial.value
-            if gain > 0 and fall + noise > 1e-4 * gain:
+            # A step cut down to a sliver of what the model promises is no progress, whatever the loss says.
+            sliver = 0 < gain < 1e-4 * state["gain"] and state["size"] < 1e-2
+            if gain > 0 and fall + noise > 1e-4 * gain and not sliver:
                 model = _linearize(objective, trial, point.x, trail, state["scale"])
                 if model is not None:
                     ratio = fall / gain if gain > noise else 1.0
@@ -88,7 +90,7 @@ class LevenbergMarquardt(Stepper):
                 objective.best, fall = best, -math.inf
             if proven and negligible(100 * xtol):
                 raise small_step(state["size"], 100 * xtol)
-            if not size > 4 * objective.eps or (size <= xtol and gain <= noise):
+            if sliver or not size > 4 * objective.eps or (size <= xtol and gain <= noise):
                 break
             # The minimum of the parabola through the slope and the two values.
             shrink = 0.5 * slope / (slope + fall) if slope + fall < 0 and slope < 0 else 0.5

@@ -142,7 +142,8 @@ class QuasiNewton(Stepper):
         trail: Trail = state["trail"]
         if not (state["recent"] and trail["consistent"] and trail["last_size"] <= objective.eps**0.25):
             return False
-        if lower_point_seen(objective, point, trail) is not None:
+        # In float32 a step of xtol is long enough to hide an everyday narrow valley.
+        if objective.eps > 1e-10 or lower_point_seen(objective, point, trail) is not None:
             return False
         steps = torch.stack(state["recent"]) / scales(trail, point.x)[0]
         steps = steps / steps.abs().amax(1, keepdim=True)

@@ -211,6 +211,7 @@ class Survey:
         doubt = largest(hessian - hessian.T).clamp(max(10 * eps, 1e-12), 1e-2)
         values, vectors = torch.linalg.eigh(0.5 * (hessian + hessian.T))
         self._axes = vectors.T * weights / values.abs().clamp(min=doubt).sqrt()[:, None]
+        self._stiff_axes = self._axes * (values > 10 * doubt)[:, None]
         along, missed = self._axes.mv(slopes), self._axes.mv(errors)
         coefficients = self._axes.T.mv(along)
         self.newton = -self.steps.T.mv(coefficients)
@@ -245,6 +246,10 @@ class Survey:
         if self.by_coordinate:
             return ((self.steps != 0) & flat[:, None]).any(0)
         return flat.all() & self.free
+
+    def settle(self, gradient: Tensor) -> Tensor:
+        """The Newton step for another gradient, within the directions whose curvature is clear."""
+        return -self.steps.T.mv(self._stiff_axes.T.mv(self._stiff_axes.mv(self.steps.mv(gradient))))
 
     def pairs(self) -> list[tuple[Tensor, Tensor]]:
         """Conjugate steps and their changes of gradient, each with a product of about 1, the stiffest first."""

@@ -70,6 +70,8 @@ class _Examination:
         self.objective, self.point, self.trail, self.xtol = objective, point, trail, xtol
         self.noise = max(trail["noise"], trail["noise_since_lowest"], rounding(objective, point.value))
         self.fall = trail["start_loss"] - point.value
+        # An adaptive solver's loss has ripples far above its rounding, and chasing them would never end.
+        self.ripple = 1e-6 * min(abs(point.value), self.fall)
         self.blocked = False
 
     def run(self, settled: bool) -> Restart:
@@ -95,7 +97,7 @@ class _Examination:
 
     @property
     def _progressed(self) -> bool:
-        return self.trail["lowest"] < self.trail["examined_loss"] - self.noise
+        return self.trail["lowest"] < self.trail["examined_loss"] - max(self.noise, self.ripple)
 
     def _judge(self, survey: Survey) -> Restart:
         self._check_gradient(survey)
@@ -116,7 +118,7 @@ class _Examination:
         # Slopes lead on below the loss's noise, while the predicted gain shrinks or they point clearly elsewhere.
         clear = survey.linear and survey.convex and survey.excursion > 10
         promising = (clear or survey.gain < 0.25 * self.trail["examined_gain"]) and self.trail["examinations"] < 4
-        worthwhile = (self._progressed or promising) and not precise
+        worthwhile = (self._progressed or promising) and not (precise and self._is_spent(survey))
         if worthwhile and (restart := self._descend(survey)) is not None:
             return restart
         if self.blocked and not survey.gain <= 10 * self.noise:
@@ -160,10 +162,15 @@ class _Examination:
                 return False
         return True
 
+    def _is_spent(self, survey: Survey) -> bool:
+        """Whether little is left to gain, which is all that can be asked where some curvature is too weak to measure."""
+        value, eps = abs(self.point.value), self.objective.eps
+        return survey.gain <= max(0.02 * value, 10 * self.noise, 1e-11 * self.fall) or survey.size <= 30 * eps
+
     def _at_noise_floor(self, survey: Survey) -> bool:
         if survey.gain <= 10 * self.noise:
             return True
-        if not survey.linear:
+        if not (survey.linear and (survey.convex or self._is_spent(survey))):
             return False
         # An adaptive solver's gradient is off by about its tolerance, so the loss may refuse a last small step.
         slight = survey.gain <= 1e-3 * max(abs(self.point.value), self.fall) and not survey.saddle
@@ -178,7 +185,7 @@ class _Examination:
         return (
             f"The loss is at its minimum: a further step, of {survey.size:.1e} of the parameters, would gain "
             f"{survey.gain:.1e}, and the loss's noise is {self.noise:.1e}."
-        )
+        ) + " Some combination of the parameters is not determined at this precision." * (not survey.convex)
 
     def _converged(self, message: str) -> Finished:
         trail: Trail = {**self.trail, "noise": self.noise}
@@ -193,6 +200,8 @@ class _Examination:
             cause = (
                 "The gradient jumps here. Look for a kink or a jump in the loss, or tighten the solver's tolerances."
             )
+        elif not (survey.convex or survey.saddle):
+            cause = "The valley is too narrow to resolve. Use float64 and tight tolerances, or fix a parameter."
         else:
             cause = "Check the gradient (a detached term, a custom backward), or tighten the solver's tolerances."
         return Finished(
@@ -234,25 +243,37 @@ class _Examination:
         steps = []
         if survey.lower is not None and survey.lower.value < self.point.value - 10 * self.noise:
             steps.append(survey.lower.x - self.point.x)
-        if not survey.convex:
-            # Curvature that is negative, or too weak to measure beside the rest, says nothing of how far to go.
-            weakest, newton = (
-                (way / largest(way / survey.reach)).nan_to_num(0.0) for way in (survey.weakest, survey.newton)
-            )
-            steps += [length * way for length in (0.1, 1e-2, 1e-3, 1e-4) for way in (weakest, -weakest, newton)]
         if flat is not None:
             back = (self.trail["origin"] - self.point.x) * flat
             if read(largest(back))[0] > 0:
                 steps += [share * back for share in (1.0, 0.97, 0.9, 0.75, 0.5, 0.25)]
-        return self._first_lower(steps, 10 * self.noise)
+        margin = 10 * max(self.noise, self.ripple)
+        lower = self._first_lower(steps, margin)
+        if lower is None and not survey.convex:
+            # Curvature that is negative, or too weak to measure beside the rest, says nothing of how far to go.
+            weakest, newton = (
+                (way / largest(way / survey.reach)).nan_to_num(0.0) for way in (survey.weakest, survey.newton)
+            )
+            steps = [length * way for length in (3e-2, 1e-3) for way in (weakest, -weakest, newton)]
+            lower = self._first_lower(steps, margin, survey)
+        return lower
 
-    def _first_lower(self, steps: Iterable[Tensor], margin: float) -> Point | None:
+    def _first_lower(self, steps: Iterable[Tensor], margin: float, survey: Survey | None = None) -> Point | None:
+        """Try each step. With `survey`, also go on from it down to the floor of the valley, which may be curved."""
+        objective, best = self.objective, self.objective.best
         for step in steps:
-            best = self.objective.best
-            point = self.objective.visit(self.objective.clip(self.point.x + step))
-            if point is not None and point.value < self.point.value - margin:
-                return point
-            self.objective.best = best  # a far point that is lower only by noise is no better
+            x, previous = self.point.x + step, math.inf
+            for _ in range(4):
+                point = objective.visit(objective.clip(x))
+                if point is not None and point.value < self.point.value - margin:
+                    return point
+                objective.best = best  # a far point that is lower only by noise is no better
+                if point is None or survey is None:
+                    break
+                excess = point.value - self.point.value
+                if not margin < excess < 0.5 * previous:
+                    break
+                x, previous = point.x + survey.settle(point.gradient), excess
         return None
 
     def _check_gradient(self, survey: Survey) -> None:
@@ -269,7 +290,7 @@ class _Examination:
         for reach in (0.1, max(1e-2, 30 * narrowest(self.objective))):
             share = min(1.0, reach / length)
             promised = survey.correction_gain * share * (2 - share)
-            lower = self._first_lower([share * survey.correction], max(0.5 * promised, least))
+            lower = self._first_lower([share * survey.correction], max(0.5 * promised, least, 5 * survey.noise))
             if lower is not None:
                 moved, change = lower.x - self.point.x, lower.value - self.point.value
                 slopes = read(moved.dot(self.point.gradient), moved.dot(lower.gradient))

@@ -11,9 +11,9 @@ from odefit.optimizers import Adam, SciPy, Torchmin, TorchOptimizer
 from .problems import rosenbrock, rosenbrock_residuals
 
 FIRST_ORDER = [Adam(0.02, max_iter=600), TorchOptimizer(torch.optim.Adam, lr=0.02, max_iter=600)]
-SCIPY = "Nelder-Mead Powell COBYLA COBYQA L-BFGS-B TNC SLSQP trust-constr".split()
-SCIPY_UNBOUNDED = "BFGS CG Newton-CG trust-ncg trust-krylov dogleg trust-exact".split()
-TORCHMIN = "cg bfgs l-bfgs newton-cg newton-exact trust-ncg dogleg trust-exact".split()
+SCIPY = ["Nelder-Mead", "Powell", "COBYLA", "COBYQA", "L-BFGS-B", "TNC", "SLSQP", "trust-constr"]
+SCIPY_UNBOUNDED = ["BFGS", "CG", "Newton-CG", "trust-ncg", "trust-krylov", "dogleg", "trust-exact"]
+TORCHMIN = ["cg", "bfgs", "l-bfgs", "newton-cg", "newton-exact", "trust-ncg", "dogleg", "trust-exact"]
 BOUNDED = ["bfgs", "lbfgs", "lm", *FIRST_ORDER, *(f"scipy:{name}" for name in SCIPY)]
 ALL = [*BOUNDED, *(f"scipy:{name}" for name in SCIPY_UNBOUNDED), *(f"torchmin:{name}" for name in TORCHMIN)]
 
