@@ -1,0 +1,1 @@
+"""Translates torchdiffeq's arguments into those of `solve`."""
