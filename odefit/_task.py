@@ -25,7 +25,7 @@ STORAGE_BYTES = 256 * 2**20
 
 class Tolerances(NamedTuple):
     rtol: float
-    atol: NDArray[np.float64]  # one for each component of the flat state
+    atol: NDArray[np.float64]  # one number, or one for each component of the flat state
 
     @property
     def floor(self) -> NDArray[np.float64]:
@@ -70,6 +70,10 @@ class Task:
     @property
     def output_shape(self) -> tuple[int, ...]:
         return (*(() if self.members is None else (self.members,)), self.outputs, *self.field.shape)
+
+    @property
+    def needs_gradient(self) -> bool:
+        return any(x is not None and x.requires_grad for x in self.tensors)
 
     @property
     def shadowed(self) -> bool:

@@ -14,7 +14,6 @@ from .._recording.recorder import Recorder
 from .._recording.tape import GRADIENT, T_SLOT, Y_SLOT, Tape, assemble, fill
 from .._task import Task
 
-
 REMEDY = 'Use sensitivity="backprop", which never calls f again.'
 
 
@@ -125,8 +124,9 @@ class Watched(Evaluator):
         field = self.field
         stand_ins = {id(old): new for old, new in zip(field.inputs, inputs, strict=False) if new is not old}
         leaves = [(x, False) for x in inputs[: field.parameters]]
+        tracked = y.requires_grad and torch.is_grad_enabled()
         with torch.set_grad_enabled(not torch.is_inference_mode_enabled()):
-            y = y if y.requires_grad else y.detach().requires_grad_(torch.is_grad_enabled())
+            y = y if tracked else y.detach().requires_grad_(torch.is_grad_enabled())
             recorder, result = watch(field.model, t, y, leaves, stand_ins=stand_ins, member=field.member, **options)
             check_result(result, field.shape)
             recorder.result(result)
@@ -151,9 +151,7 @@ class Watched(Evaluator):
         return result if tracked and torch.is_grad_enabled() else result.detach()
 
     def _check_gradient(self, recorder: Recorder, t: Tensor, y: Tensor, inputs: Sequence[Tensor]) -> None:
-        task = self.task
-        wanted = any(x is not None and x.requires_grad for x in task.tensors)
-        needed = needed_flags(wanted, task.clock.requires_grad)
+        needed = needed_flags(self.task.needs_gradient, self.task.clock.requires_grad)
         refuse_cuts(recorder.cuts, needed)
         # A value that f reads may only steer a branch or go to a log. If nudging it moves the result, it cuts the
         # gradient. That test takes four calls, so each place is tested on its 1st, 2nd, 4th, ... visit.

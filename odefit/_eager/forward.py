@@ -1,8 +1,7 @@
 """The torch engine's step loop. The host steers all members from one packet of norms for each round."""
 
 from collections.abc import Callable
-from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,8 +10,8 @@ from torch import Tensor
 
 from .._methods import control, shadow, steps
 from .._methods.control import Progress, Status, Trial
-from .._methods.shadow import Gauges, Shadow
-from .._methods.steps import Step, take_step
+from .._methods.shadow import Gauges
+from .._methods.steps import Step
 from .._task import FIRST_KNOT, LAST_SEGMENT, Outcome
 from .shadow_path import ShadowPath, filled, largest_eigenvalue, rows_of
 from .stepper import Carry, Indices, Move, Round, Start, Stepper
@@ -164,7 +163,7 @@ class Forward:
             )  # a rejected member's NaN must stay out of the graph
         elif accepted.rows is not None:
             rows = stepper.index(accepted.rows)
-            start = start._replace(y=start.y[rows], times=tuple(x[accepted.rows] for x in start.times))  # type: ignore[arg-type]
+            start = start._replace(y=start.y[rows], times=tuple(x[accepted.rows] for x in start.times))
             step = step._replace(end=step.end[rows], stages=[stage[rows] for stage in step.stages])
         if len(accepted.owners):
             self._outputs.append(stepper.outputs(accepted, sources, start, step))

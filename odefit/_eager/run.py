@@ -31,7 +31,7 @@ class EagerRun:
 
         with torch.set_grad_enabled(torch.is_grad_enabled() and not keep):
             outcome = Forward(self.stepper, remember if keep else None).run()
-        self._end = outcome.ends[0]
+        self._end = _sample(outcome.ends[0]).clone()
         return outcome
 
     def _repeat(self, index: int, sources: Sources, carry: Carry) -> tuple[Carry, Tensor | None]:
@@ -82,7 +82,7 @@ class EagerRun:
     def _deviation(self, found: Tensor, saved: Tensor) -> Tensor:
         eps, tolerances = torch.finfo(saved.dtype).eps, self.task.tolerances
         allowed = (64 * eps + 1e-3 * tolerances.rtol) * saved.abs().max() + 1e-3 * float(tolerances.atol.min())
-        return ((found.detach() - saved).abs() > allowed).any()
+        return ((_sample(found) - saved).abs() > allowed).any()
 
     def _check(self, deviations: list[Tensor]) -> None:
         if deviations and torch.stack(deviations).any():
@@ -102,7 +102,7 @@ class EagerRun:
                 seeds.append((outputs, cotangent[stepper.index(output_places(stepper, self._rounds[index]))]))
             for i, part in _pull(seeds, leaves):
                 sums[i] = sums[i] + part if i in sums else part
-            saved = carry.y
+            saved = _sample(carry.y)
         self._check(deviations)
         if 0 in sums:
             y0 = self.task.y0
@@ -147,6 +147,11 @@ class EagerRun:
         return [place_outputs(stepper, collected, places, 0.0) for collected in results]
 
 
+def _sample(y: Tensor) -> Tensor:
+    """Enough of a state to tell whether a step was repeated faithfully."""
+    return y.detach()[..., :: y.shape[-1] // 1024 | 1]
+
+
 def _pull(
     seeds: list[tuple[Tensor, Tensor]],
     leaves: list[tuple[int, Tensor]],
@@ -167,4 +172,4 @@ def _pull(
 def _is_inconsistent(backward: list[Tensor], forward: list[Tensor]) -> Tensor:
     """Whether the two sides of <1, J v> = <J^T 1, v> differ by more than rounding."""
     terms = torch.cat([x.reshape(-1) for x in (*backward, *(-x for x in forward))])
-    return terms.sum().abs() > torch.finfo(terms.dtype).eps ** 0.5 * terms.abs().sum()
+    return torch.gt(terms.sum().abs(), torch.finfo(terms.dtype).eps ** 0.5 * terms.abs().sum())

@@ -87,7 +87,7 @@ class Stepper:
         if task.members is not None:
             y = y.reshape(-1, task.size).expand(task.members, -1)
         y = (y if self.many or y.ndim == 1 else y.reshape(-1)).contiguous()
-        return Carry(y, torch.zeros_like(y))
+        return Carry(y, y.new_zeros(()).expand_as(y))
 
     def _segment_row(self, table: Tensor, move: Move) -> Tensor:
         if not self.many:
@@ -139,7 +139,7 @@ class Stepper:
         if not self.many:
             return torch.addmm(start.y, weights, stages)
         rows = self.index(owners)
-        return start.y[rows] + (weights[:, :, None] * stages[rows]).sum(1)
+        return torch.add(start.y[rows], (weights[:, :, None] * stages[rows]).sum(1))
 
     def commit(self, accepted: Round, carry: Carry, step: Step) -> Carry:
         """The carry after a round, with the rows of members that have ended still in it."""

@@ -4,6 +4,7 @@ Scalars such as `t` and `h` are Python floats where they can be. For an ensemble
 float64 tensors on the CPU, of shape `(members, 1)` or `()`.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -25,7 +26,7 @@ class Vectors:
     @staticmethod
     def rms(x: Tensor) -> Tensor:
         norm: Tensor = torch.linalg.vector_norm(x, dim=-1)
-        return norm / x.shape[-1] ** 0.5
+        return norm / math.sqrt(x.shape[-1])
 
 
 def moved(scalar: Any, like: Tensor) -> Any:

@@ -27,7 +27,7 @@ class Shadow(NamedTuple):
     trust: Scalar = 1.0  # shrinks and changes sign whenever the shadow leaves f's domain
     activity: Scalar = 0.0  # the largest error of the state so far
     lost: Scalar = 1.0  # 1 if the shadow must start afresh beside the state
-    strikes: Scalar = 0.0  # trials in which only the shadow was not finite
+    strikes: Scalar = 0.0  # trials that the shadow failed by far, or with NaN
 
 
 @lru_cache(maxsize=32)
@@ -80,11 +80,12 @@ def weigh(
     allowed = xp.maximum(xp.minimum(xp.maximum(activity, 0.3 * OFFSET), 0.5), noise)
     verdict = (gauges.gap * pull - 0.25 * error) / allowed
     valid = is_finite(verdict) & is_finite(gauges.apart)
-    # The shadow may shorten a step but never end a solve: when it keeps failing it is dropped, and placed anew.
+    # The shadow may shorten a step but never end a solve. When it keeps failing, at the edge of f's domain or at a jump
+    # of f, it is placed anew with less trust, and in the end dropped.
     heard = is_active(shadow) & (target - time > 1e-11 * time)
-    strike = ~valid & (error <= 1)
+    strike = ~(valid & (verdict < 100)) & (error <= 1)
     lost = strike & (~heard | ~is_finite(gauges.start) | (shadow.strikes >= _MOST_STRIKES))
     merged = xp.where(heard & ~lost, xp.maximum(error, xp.where(valid, verdict, 1e6)), error)
     trust = xp.where(lost, -0.5 * shadow.trust, shadow.trust)
-    strikes = xp.where(lost, 0.0, xp.where(strike, shadow.strikes + 1, shadow.strikes))
+    strikes = xp.where(lost, 0.0, xp.where(strike, shadow.strikes + 1, 0.98 * shadow.strikes))
     return merged, xp.where(valid, pull, 1.0), Shadow(shadow.gain, trust, activity, xp.where(lost, 1.0, 0.0), strikes)

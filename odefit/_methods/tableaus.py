@@ -43,8 +43,8 @@ class Method:
 
     @property
     def evaluations(self) -> int:
-        """Calls of f in a step; a Rosenbrock step spends two on checking its dense output."""
-        return len(self.b) - self.reuses_slope + 2 * self.implicit
+        """Calls of f in a step; a Rosenbrock step spends one on checking its dense output."""
+        return len(self.b) - self.reuses_slope + self.implicit
 
 
 def _bends(b: Row, *powers: Row) -> tuple[Row, ...]:

@@ -125,9 +125,9 @@ class _Routine:
                 self.set(
                     self.column(n), k, code.select(larger, self.as_number(i), self.get(self.column(n), k), dtype, lanes)
                 )
-            with code.when(code.any(code.let(f"fcmp une {kind} {self.get(self.column(n), k)}, {self.as_number(k)}"))):
-                with code.loop(k, n) as j:
-                    self.swap(self.column(j), k)
+            swaps = code.let(f"fcmp une {kind} {self.get(self.column(n), k)}, {self.as_number(k)}")
+            with code.when(code.any(swaps)), code.loop(k, n) as j:
+                self.swap(self.column(j), k)
             reciprocal = code.let(f"fdiv {kind} {constant(1.0, dtype)}, {self.get(column, k)}")
             self.set(column, k, reciprocal)
             with code.loop(below, stop) as i:

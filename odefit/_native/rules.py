@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from .._recording import zeros
+from .._recording.operations import names
 from . import graph as g
 from .arrays import Array, contract
 from .graph import Node, Operand, apply, exp, log, sqrt, where
@@ -78,11 +79,13 @@ def _truth(x: Operand) -> Operand:
     return apply("ne", x, 0.0) if isinstance(x, Node) else float(bool(x))
 
 
-_SAME_NAME = """neg sqrt exp expm1 log log1p sin cos tan asin acos atan atan2 sinh cosh tanh asinh acosh atanh erf erfc abs
-    floor ceil round trunc fmod maximum minimum lt le eq ne"""
+_SAME_NAME = names(
+    """neg sqrt exp expm1 log log1p sin cos tan asin acos atan atan2 sinh cosh tanh asinh acosh atanh erf erfc abs floor
+    ceil round trunc fmod maximum minimum lt le eq ne"""
+)
 
 ELEMENTWISE_RULES: dict[str, Callable[..., Operand]] = {
-    **{name: partial(apply, name) for name in _SAME_NAME.split()},
+    **{name: partial(apply, name) for name in _SAME_NAME},
     "add": lambda a, other, alpha=1: a + other * alpha,
     "sub": lambda a, other, alpha=1: a - other * alpha,
     "rsub": lambda a, other, alpha=1: other - a * alpha,
@@ -149,7 +152,7 @@ ELEMENTWISE_RULES: dict[str, Callable[..., Operand]] = {
     "zero": lambda x: 0.0,
     "copy": lambda x, source: source,
 }
-TRUTH_VALUED = frozenset("gt ge lt le eq ne isnan isfinite logical_and logical_or logical_xor logical_not".split())
+TRUTH_VALUED = names("gt ge lt le eq ne isnan isfinite logical_and logical_or logical_xor logical_not")
 
 
 def _reduction(rule: Callable[[Array, Any], Array]) -> Callable[..., Array]:
@@ -205,7 +208,9 @@ def _norm(
         raise ValueError("a matrix norm")
     if power in (None, "fro", 2):
         return x.map(lambda value: value * value).sum(dim).map(partial(zeros.sqrt, g))
-    return {1: x.map(abs).sum, math.inf: partial(_extreme, "maximum", x.map(abs))}[power](dim)
+    if power not in (1, math.inf):
+        raise ValueError("another norm")
+    return x.map(abs).sum(dim) if power == 1 else _extreme("maximum", x.map(abs), dim)
 
 
 def _cumsum(x: Array, dim: int) -> Array:

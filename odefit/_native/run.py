@@ -70,7 +70,8 @@ class NativeRun:
         self._batched = task.batched
         self._tensors = [self._plain(x, i) for i, x in enumerate(task.tensors)]
         self._numbers = np.array([*task.field.numbers, 0.0], dtype=self._dtype)
-        self._atol = np.concatenate([task.tolerances.atol, task.tolerances.floor], dtype=self._dtype)
+        self._atol = np.empty((2, task.size), dtype=self._dtype)
+        self._atol[0], self._atol[1] = task.tolerances.atol, task.tolerances.floor
         self._pattern = self._program.pattern(tuple([x.requires_grad for x in task.field.inputs]))
         self._settings: dict[str, float] = {
             **task.limits._asdict(),

@@ -34,8 +34,8 @@ class Field:
     numbers: list[float]
     tape: Tape | None  # None if f must be called each time
     obstacle: Site | None  # why there is no tape
-    recorder: Recorder  # holds the values of the recorded call
-    result: Any  # and what it returned
+    recorder: Recorder  # the recorded call, with its values until the solve returns
+
     member: int | None = None  # the member of an ensemble that this field is narrowed to
 
     def select(self, members: Tensor) -> "Field":
@@ -92,7 +92,7 @@ def record(
         batched += (False,) * (len(inputs) - len(batched))
     numbers = [recorder.values[slot] for slot in recorder.number_slots]
     member = options.get("member")
-    return Field(model, code, y.shape, len(leaves), inputs, batched, numbers, tape, obstacle, recorder, result, member)
+    return Field(model, code, y.shape, len(leaves), inputs, batched, numbers, tape, obstacle, recorder, member)
 
 
 def _batched(recorder: Recorder) -> tuple[bool, ...]:

@@ -21,39 +21,39 @@ class Operation(NamedTuple):
     in_place: bool
 
 
-def _names(text: str) -> frozenset[str]:
+def names(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
-COMPARISONS = _names("gt ge lt le")
-STEPS = _names("sign heaviside floor ceil round trunc frac remainder fmod floor_divide rfloordiv rmod")
-CASTS = _names("to type type_as float double int long bool cpu")
-LIKE = _names("zeros_like ones_like empty_like full_like new_zeros new_ones new_empty new_full")
-FROM_DATA = _names("tensor as_tensor asarray new_tensor")
+COMPARISONS = names("gt ge lt le")
+STEPS = names("sign heaviside floor ceil round trunc frac remainder fmod floor_divide rfloordiv rmod")
+CASTS = names("to type type_as float double int long bool cpu")
+LIKE = names("zeros_like ones_like empty_like full_like new_zeros new_ones new_empty new_full")
+FROM_DATA = names("tensor as_tensor asarray new_tensor")
 # These are pure unless their flag `training` is set.
-TRAINING = _names("batch_norm dropout dropout1d dropout2d dropout3d alpha_dropout rrelu")
+TRAINING = names("batch_norm dropout dropout1d dropout2d dropout3d alpha_dropout rrelu")
 
 _KINDS = {
-    Kind.METADATA: _names(
+    Kind.METADATA: names(
         """shape size dim ndim ndimension numel nelement len dtype device layout is_cuda is_cpu is_mps is_meta
         is_sparse is_nested is_floating_point is_complex is_contiguous stride element_size requires_grad is_leaf
         grad_fn result_type hash repr format"""
     ),
-    Kind.ELEMENTWISE: COMPARISONS | STEPS | _names(
+    Kind.ELEMENTWISE: COMPARISONS | STEPS | names(
         """add sub rsub mul div rdiv neg positive pow rpow square sqrt rsqrt reciprocal exp exp2 expm1 log log2 log10
         log1p sin cos tan asin acos atan atan2 sinh cosh tanh asinh acosh atanh erf erfc abs hypot xlogy logaddexp
         sigmoid logit relu relu6 leaky_relu elu selu celu gelu silu mish softplus softsign log_sigmoid hardtanh
         hardsigmoid hardswish tanhshrink maximum minimum clamp clamp_min clamp_max where masked_fill lerp addcmul
         addcdiv eq ne logical_and logical_or logical_xor logical_not isnan isfinite deg2rad rad2deg fill zero copy"""
     ),
-    Kind.MOVEMENT: _names(
+    Kind.MOVEMENT: names(
         """getitem setitem unbind select narrow split chunk tensor_split stack cat hstack vstack column_stack roll flip
         fliplr flipud reshape reshape_as view view_as flatten unflatten ravel squeeze unsqueeze expand expand_as
         broadcast_to broadcast_tensors repeat tile repeat_interleave permute transpose swapaxes movedim t T mT clone
         contiguous diag diagonal diag_embed tril triu index_select gather take pad atleast_1d atleast_2d unfold"""
     ),
-    Kind.FACTORY: FROM_DATA | _names("zeros ones empty full eye arange linspace logspace scalar_tensor"),
-    Kind.PURE: CASTS | LIKE | TRAINING | _names(
+    Kind.FACTORY: FROM_DATA | names("zeros ones empty full eye arange linspace logspace scalar_tensor"),
+    Kind.PURE: CASTS | LIKE | TRAINING | names(
         """sum mean prod cumsum diff max min amax amin any all norm vector_norm logsumexp softmax log_softmax matmul
         rmatmul mm mv bmm dot inner outer addmm addmv linear einsum cross trace index_add detach data sample
         conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d avg_pool1d avg_pool2d avg_pool3d
@@ -62,7 +62,7 @@ _KINDS = {
         bucketize scatter scatter_add index_put tensordot kron cdist inverse det matrix_exp matrix_power lgamma
         digamma erfinv sinc i0 nan_to_num copysign fmax fmin isinf trapezoid real imag complex conj"""
     ),
-    Kind.READ: _names("item tolist numpy array __float__ __int__ __bool__ __index__ __complex__ equal allclose"),
+    Kind.READ: names("item tolist numpy array __float__ __int__ __bool__ __index__ __complex__ equal allclose"),
 }  # fmt: skip
 _KIND_OF = {name: kind for kind, names in _KINDS.items() for name in names}
 _PURE_FAMILIES = ("linalg_", "special_", "fft_")
@@ -81,7 +81,7 @@ _SYNONYMS = {
     }.items()
     for synonym in synonyms.split()
 }  # fmt: skip
-_AUGMENTED = _names("iadd isub imul idiv itruediv ipow imod ifloordiv iand ior ixor")
+_AUGMENTED = names("iadd isub imul idiv itruediv ipow imod ifloordiv iand ior ixor")
 
 
 @lru_cache(maxsize=4096)

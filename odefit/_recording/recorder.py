@@ -46,6 +46,7 @@ class Recorder(TorchFunctionMode):
 
     # Findings.
     obstacle: Site | None = None
+    returned: Any = None
     altered = False
     hidden = False  # some tensor was computed out of the recorder's sight
     _written = False
@@ -85,7 +86,12 @@ class Recorder(TorchFunctionMode):
             tensor.data.copy_(original)
 
     def result(self, value: Any) -> Template:
+        self.returned = value
         return self._encode(value, True)
+
+    def release(self) -> None:
+        """Let go of the call's values, which may be a network's activations."""
+        self.values, self.returned, self._originals = [], None, {}
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         operation = name, kind, in_place = describe(function)

@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 
 from .._signal import TERMS
-from .operations import COMPARISONS, Kind, describe
+from .operations import COMPARISONS, Kind, describe, names
 from .tape import DYNAMIC, SLICE, T_SLOT, TIME, Call, Slot, Tape, Template, fill, literal, operand_slots
 
 _ZERO = literal(0.0)
-_LINEAR = frozenset("add sub rsub neg positive to float double type_as mul div".split())
-_BENDS_AT_ZERO = frozenset("abs relu sign heaviside".split())
-_BENDS_AT_OPERANDS = frozenset("maximum minimum max min clamp clamp_min clamp_max".split())
+_LINEAR = names("add sub rsub neg positive to float double type_as mul div")
+_BENDS_AT_ZERO = names("abs relu sign heaviside")
+_BENDS_AT_OPERANDS = names("maximum minimum max min clamp clamp_min clamp_max")
 
 
 class Crossing(NamedTuple):
@@ -56,7 +56,8 @@ def find_switches(tape: Tape) -> Switches:
 
 
 def _find(tape: Tape) -> Switches:
-    affine, folded = {T_SLOT}, {}  # folded: the slot of |x| -> the slot of x
+    affine = {T_SLOT}
+    folded: dict[int, int] = {}  # the slot of |x| -> the slot of x
     unknown: set[int] = set()  # results that a replay would not reproduce
     crossings: list[Crossing] = []
     samplings: list[Sampling] = []

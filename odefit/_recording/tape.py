@@ -18,7 +18,8 @@ from .zeros import GUARDS
 TIME, STATE, GRADIENT, MEMBER = 1, 2, 4, 8
 DYNAMIC = TIME | STATE
 
-# Tags of templates: (LITERAL, type, value), (SEQUENCE, type, items), (SLICE, None, parts), (INDEX, dtype, (shape, items)).
+# Tags of templates:
+# (LITERAL, type, value), (SEQUENCE, type, items), (SLICE, None, parts), (INDEX, dtype, (shape, items)).
 LITERAL, SEQUENCE, SLICE, INDEX = range(4)
 Template = Any
 T_SLOT, Y_SLOT = 0, 1

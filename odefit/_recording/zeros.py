@@ -5,6 +5,7 @@ These have the same values and a slope of zero at that one point, which no integ
 `xp` is torch or the compiler's graph module.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 
@@ -23,4 +24,4 @@ def xlogy(xp: Any, x: Any, y: Any) -> Any:
     return xp.xlogy(x, xp.where(xp.eq(x, 0) & xp.eq(y, 0), 1.0, y))
 
 
-GUARDS = {"sqrt": sqrt, "pow": power, "xlogy": xlogy}
+GUARDS: dict[str, Callable[..., Any]] = {"sqrt": sqrt, "pow": power, "xlogy": xlogy}

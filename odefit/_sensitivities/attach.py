@@ -18,7 +18,7 @@ _keeps_graph = getattr(torch._C._autograd, "_get_current_graph_task_keep_graph",
 
 
 def attach(run: Derivatives, ys: Tensor, tensors: Sequence[Tensor | None]) -> Tensor:
-    result: Tensor = _Solve.apply(run, [ys], *tensors)
+    result: Tensor = _Solve.apply(run, [ys], *tensors)  # type: ignore[no-untyped-call]
     return result
 
 
@@ -37,7 +37,7 @@ class _Solve(Function):
         if not torch.is_grad_enabled():
             return None, None, *run.vjp(cotangent, needs)
         needed = [x for x, need in zip(tensors, needs, strict=True) if need]
-        parts = iter(_Pullback.apply(run, needs, cotangent, _FirstOrder.apply(*needed)))
+        parts = iter(_Pullback.apply(run, needs, cotangent, _FirstOrder.apply(*needed)))  # type: ignore[no-untyped-call]
         return None, None, *(next(parts) if need else None for need in needs)
 
 
@@ -56,7 +56,7 @@ class _Pullback(Function):
             with torch.no_grad():
                 [change] = ctx.run.jvp([[next(given) if need else None for need in ctx.needs]], ctx.needs)
             if torch.is_grad_enabled():
-                change = change + _FirstOrder.apply(ctx.tripwire, *(x for x in tangents if x is not None))
+                change = change + _FirstOrder.apply(ctx.tripwire, *(x for x in tangents if x is not None))  # type: ignore[no-untyped-call]
         return None, None, change, ctx.tripwire.detach()
 
 

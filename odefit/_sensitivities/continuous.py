@@ -216,7 +216,7 @@ class Adjoint:
             jumps += [saved, dose, weight.expand_as(saved)]
             start, atol = (
                 torch.cat([start, saved[:, 0], flag[:, 0] * 0], dim=1),
-                np.concatenate([atol, task.tolerances.atol, [1.0]]),
+                np.concatenate([atol, np.broadcast_to(task.tolerances.atol, n), [1.0]]),
             )
         backward = replace(
             task,
@@ -288,8 +288,8 @@ class Adjoint:
                 f'The adjoint equation{whose} could not be solved ({reason}). Use sensitivity="adjoint".', reason
             )
         raise SolveError(
-            f'sensitivity="backsolve" lost the trajectory{whose}: solved backward, the state drifted away from the saved '
-            'outputs, as it does in any dissipative or chaotic system. Use sensitivity="adjoint".',
+            f'sensitivity="backsolve" lost the trajectory{whose}: solved backward, the state drifted away from the '
+            'saved outputs, as it does in any dissipative or chaotic system. Use sensitivity="adjoint".',
             "drift",
         )
 

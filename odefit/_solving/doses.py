@@ -48,7 +48,7 @@ def _component(index: Any, shape: torch.Size, name: str) -> int:
 
 def read_dose(dose: Dose, name: str, shape: torch.Size) -> Schedule:
     given = {"time": dose.time, "amount": dose.amount, "duration": dose.duration}
-    time, amount, duration = parts = [read_rows(value, f"{name}.{key}") for key, value in given.items()]
+    time, _, duration = parts = [read_rows(value, f"{name}.{key}") for key, value in given.items()]
     counts = {part.values.shape[1] for part in parts}
     ragged = {tuple(x._lengths): x._mask() for x in given.values() if isinstance(x, Batched) and x._lengths}
     if len(counts - {1}) > 1 or len(ragged) > 1:

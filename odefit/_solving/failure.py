@@ -1,12 +1,16 @@
 """Explains why a member stopped early."""
 
+from typing import NamedTuple
+
 import numpy as np
 import torch
 
 from .._eager.evaluation import evaluator_for
 from .._eager.stepper import Move, Stepper
+from .._eager.system import moved
 from .._errors import SolveError
 from .._methods.control import Progress, Status
+from .._methods.shadow import pattern
 from .._recording.operations import describe
 from .._task import DIRECTION, ORIGIN, Outcome, Task
 from .clock import Array
@@ -14,16 +18,31 @@ from .clock import Array
 _ROOTS_AND_LOGS = frozenset({"sqrt", "rsqrt", "pow", "log", "log2", "log10", "xlogy"})
 
 
-def _state_and_slope(task: Task, outcome: Outcome, member: int, at: Progress) -> tuple[Array, Array, Array]:
-    """The first state, the last accepted one, and f there."""
+class _Scene(NamedTuple):
+    """Where a member stopped."""
+
+    first: Array  # its state at t0
+    y: Array
+    slope: Array
+    eigenvalue: float  # the size of the largest one of the Jacobian
+
+
+def _revisit(task: Task, outcome: Outcome, member: int, at: Progress) -> _Scene:
     stepper, time = Stepper(task, evaluator_for(task)), np.array([at.time])
     move = Move(np.array([member]), time, time, np.array([int(at.segment)]), np.array([at.entering > 0]), time < 0)
     with torch.no_grad(), stepper.evaluator.again():
         end = torch.as_tensor(outcome.ends[member])
-        start = stepper.start(move, task.tensors, end[None] if stepper.many else end)
-        parts = task.y0[member] if task.y0_batched else task.y0, start.y, start.system(start.t, start.y)
-        first, y, slope = (x.detach().cpu().double().numpy().ravel() for x in parts)
-    return first, y, slope
+        system, t, _, y, (direction, *_) = stepper.start(move, task.tensors, end[None] if stepper.many else end)
+        slope, eigenvalue = system(t, y), y.new_zeros(())
+        scale = torch.finfo(y.dtype).eps ** 0.5 * (y.abs() + moved(torch.from_numpy(task.tolerances.floor), y))
+        change, growths = moved(torch.from_numpy(pattern(task.size)), y), []
+        for _ in range(8 * (at.status == Status.MAX_STEPS)):  # power iteration; a pair of rounds suits oscillators too
+            change = (system(t, y + scale * change) - slope) / scale
+            growths.append(change.abs().max())
+            change, eigenvalue = change / growths[-1], torch.stack(growths[-2:]).sqrt().prod()
+        parts = task.y0[member] if task.y0_batched else task.y0, y, slope, eigenvalue
+        first, y, slope, eigenvalue = (x.detach().cpu().double().numpy().ravel() for x in parts)
+    return _Scene(first, y, direction * slope, eigenvalue.item())
 
 
 def _name(task: Task, component: int) -> str:
@@ -35,16 +54,15 @@ def explain(task: Task, outcome: Outcome, member: int) -> SolveError:
     origin, direction = task.clock.detach()[member % len(task.clock), [ORIGIN, DIRECTION]].tolist()
     time = origin + direction * at.time
     with np.errstate(all="ignore"):
-        first, y, slope = _state_and_slope(task, outcome, member, at)
-        reason, text = _diagnose(task, at, first, y, direction * slope, f"t={time:.9g}")
+        reason, text = _diagnose(task, at, _revisit(task, outcome, member, at), f"t={time:.9g}")
     return SolveError(text, reason, time)
 
 
-def _diagnose(task: Task, at: Progress, first: Array, y: Array, slope: Array, when: str) -> tuple[str, str]:
-    method, limits = task.method, task.limits
-    if at.status == Status.MAX_STEPS or at.status == Status.STIFF:
+def _diagnose(task: Task, at: Progress, scene: _Scene, when: str) -> tuple[str, str]:
+    method, limits, (first, y, slope, eigenvalue) = task.method, task.limits, scene
+    if at.status == Status.MAX_STEPS:
         text = f"The solve used up its max_steps={limits.max_steps:.0f} steps at {when}. "
-        if at.stiffness > limits.stiff_level:
+        if not method.implicit and max(at.stiffness, at.step_size * eigenvalue) > limits.stiff_level:
             return (
                 "max_steps",
                 text + f'The problem looks stiff, so {method.name} needs tiny steps: use method="stiff".',
@@ -90,4 +108,4 @@ def _domain_hint(task: Task, first: Array, y: Array) -> str:
             f"{_name(task, component)} has reached zero ({y[component]:.3g}), and f takes a root, a fractional power or "
             "a logarithm, which is NaN below zero. Clamp its argument, as in y.clamp(min=0) ** 0.5."
         )
-    return "Check the parameters for NaN, and f for a division by zero or a root or logarithm of a negative number."
+    return "Check the parameters for NaN, and f for a division by zero or a root or logarithm below zero."

@@ -2,107 +2,155 @@
 
 Where f jumps at a time that moves with the parameters, the true gradient has a term for that movement. It is included
 for a comparison of `t` itself. For a switch on the state, or a periodic one, it is not. Most such switches are harmless
-(f is continuous across them, or the solution never gets there), so this looks for an actual jump between outputs.
+(f is continuous across them, or the solution never gets there), so this looks along the solution for an actual jump.
 """
 
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from .._eager.run import EagerRun
 from .._errors import warn
-from .._inputs import to_tensor
-from .._recording.field import make_tape
+from .._recording.field import Field, make_tape
 from .._recording.operations import COMPARISONS, STEPS, describe
 from .._recording.switches import find_switches
-from .._recording.tape import GRADIENT, STATE, T_SLOT, TIME, Y_SLOT, Call, Site, Tape, assemble, fill, operand_slots
+from .._recording.tape import DYNAMIC, GRADIENT, STATE, T_SLOT, Y_SLOT, Call, Site, Tape, assemble, fill, operand_slots
 from .._task import DIRECTION, ORIGIN, Task
+from . import routing
 from .state import Start
 
-_MOST_POINTS, _MOST_CROSSINGS = 256, 4
-_MOST_ELEMENTS = 2**20
-_CPU = torch.device("cpu")
+_POINTS, _MEMBERS, _CROSSINGS, _BISECTIONS = 128, 16, 3, 14
+_MOST_ELEMENTS = 2**22
+
+# From a point (t, y): numbers that change just when a switch does, and f.
+Probe = Callable[[Tensor], tuple[Tensor, Tensor]]
 
 
-def _switches(tape: Tape) -> list[int]:
-    """The positions of the calls whose results jump at times that the solver does not know."""
-    if "jumps" not in tape.derived:
-        known = find_switches(tape)
-        landed = {c.position for c in known.crossings} | {s.position for s in known.samplings}
-        tape.derived["jumps"] = [
-            position
-            for position, call in enumerate(tape.calls)
-            if call.outputs
-            and position not in landed
-            and tape.slots[call.outputs[0]].depends & (TIME | STATE)
-            and _jumps(call)
-        ]
-    positions: list[int] = tape.derived["jumps"]
-    return positions
+@dataclass
+class _Verdict:
+    solves: int = 0
+    site: Site | None = None
 
 
-def _jumps(call: Call) -> bool:
+@lru_cache(maxsize=256)
+def _verdict(key: Any) -> _Verdict:
+    return _Verdict()
+
+
+def _is_switch(call: Call) -> bool:
     name = describe(call.function).name
     return name in COMPARISONS or name in STEPS or (name == "sample" and call.args[0][2] == "previous")
 
 
-def _side(call: Call, values: list[Any]) -> Tensor:
-    """A number that changes just when the call's result jumps."""
-    name, result = describe(call.function).name, values[call.outputs[0]].double()
-    if name in ("remainder", "fmod", "frac"):
-        period = 1.0 if name == "frac" else fill(call.args[1], values)
-        result = ((fill(call.args[0], values) - result) / period).round()
-    side: Tensor = result.reshape(-1)
-    return side
-
-
-def warn_of_missed_jumps(start: Start, task: Task, ys: Tensor) -> None:
-    field = start.field
-    tape = field.tape or make_tape(field.recorder, None)
+def _moving_switches(field: Field, tape: Tape) -> list[int]:
+    """The positions of the calls that jump at times which the solver does not know and the parameters may move."""
+    if "jumps" not in tape.derived:
+        known = find_switches(tape)
+        landed = {c.position for c in known.crossings} | {s.position for s in known.samplings}
+        varying = [
+            i for i, call in enumerate(tape.calls) if call.outputs and tape.slots[call.outputs[0]].depends & DYNAMIC
+        ]
+        tape.derived["jumps"] = [i for i in varying if i not in landed and _is_switch(tape.calls[i])]
     depends = field.recorder.depends
-    positions = [
-        i for i in _switches(tape) if any(depends[slot] & (STATE | GRADIENT) for slot in operand_slots(tape.calls[i]))
+    return [
+        i for i in tape.derived["jumps"] if any(depends[x] & (STATE | GRADIENT) for x in operand_slots(tape.calls[i]))
     ]
-    if not positions or task.outputs * task.size > 64 * _MOST_ELEMENTS:
+
+
+def _side(call: Call, values: list[Any]) -> Tensor:
+    name, side = describe(call.function).name, values[call.outputs[0]].detach().cpu().double()
+    if name in ("remainder", "fmod", "frac"):
+        dividend, period = (torch.as_tensor(fill(x, values)).detach().cpu() for x in (call.args[0], call.args[-1]))
+        side = ((dividend - side) / (1.0 if name == "frac" else period)).round()
+    result: Tensor = side.reshape(-1)
+    return result
+
+
+def warn_of_missed_jumps(start: Start, task: Task, plan: routing.Plan) -> None:
+    field = start.field
+    positions = _moving_switches(field, field.tape or make_tape(field.recorder, None))
+    if not positions:
         return
-    if field.tape is not None:
-        # The search costs milliseconds, so in a fit it runs on the 1st, 2nd, 4th, ... solve.
-        key, last, count = (field.code, tuple(field.numbers)), *tape.derived.get("searches", (None, 0))
-        count = count + 1 if key == last else 1
-        tape.derived["searches"] = key, count
-        if count > 8 and count & (count - 1):
-            return
-    with torch.no_grad():
-        site = _find_jump(start, task, ys, positions) if field.tape else _find_branch(start, task, ys)
-    if site is not None:
+    # The search costs milliseconds, so in a fit it runs on the first few solves and then ever more rarely.
+    verdict = _verdict((field.code, field.tape, tuple(field.numbers), task.output_shape, task.method, plan))
+    verdict.solves += 1
+    if verdict.solves <= 4 or verdict.solves & (verdict.solves - 1) == 0:
+        with torch.no_grad():
+            verdict.site = next(_find_jumps(start, task, plan, positions), None)
+    if verdict.site is not None:
         warn(
-            f"f jumps where the solution crosses a switch ({site}). The solution is accurate, but its gradient misses "
-            "the jump term from that crossing moving with the parameters. Smooth the switch, as in "
+            f"f jumps where the solution crosses a switch ({verdict.site}). The solution is accurate, but its gradient "
+            "misses the jump term from that crossing moving with the parameters. Smooth the switch, as in "
             "torch.sigmoid((y - threshold) / width), or write it as a comparison of t itself."
         )
 
 
-def _points(task: Task, ys: Tensor) -> tuple[Tensor, Tensor]:
-    """Some members, and for each of them some outputs as rows (t, y), starting with t0."""
-    members, size = task.members or 1, task.size
-    count = min(task.outputs, max(min(_MOST_POINTS, _MOST_ELEMENTS // size), 1))
-    columns = torch.linspace(task.outputs - 1, 0, count).round().long().flip(0)
-    rows = torch.linspace(0, members - 1, min(members, 4)).round().long()
-    clock = task.clock.detach().expand(members, -1)[rows]
-    distances = torch.cat([0 * clock[:, :1], clock[:, -task.outputs :][:, columns]], dim=1)
-    states = torch.cat(
-        [task.y0.detach().reshape(-1, 1, size).expand(members, -1, -1), ys.detach().reshape(members, -1, size)], dim=1
-    )
-    states = states[rows.to(ys.device)][:, torch.cat([torch.tensor([0]), columns + 1]).to(ys.device)]
-    times = clock[:, ORIGIN, None] + clock[:, DIRECTION, None] * distances
-    return rows, torch.cat([times[..., None], to_tensor(states, "ys", torch.float64, _CPU)], dim=2)
+def _paths(task: Task, plan: routing.Plan) -> Iterator[tuple[int, Tensor]]:
+    """Solve some members again, for rows (t, y) at irregular times that no period of f can hide between."""
+    members = torch.linspace(0, (task.members or 1) - 1, min(task.members or 1, _MEMBERS)).round().long()
+    count = max(min(_POINTS, _MOST_ELEMENTS // (task.size * len(members))), 2)
+    task = task.select(members) if task.members else task
+    clock = task.clock.detach()
+    distances = clock[:, -1:] * torch.linspace(0, 1, count, dtype=torch.float64) ** 1.1
+    clock = torch.cat([clock[:, : -task.outputs], distances], dim=1)
+    task = replace(task, clock=clock, outputs=count, differentiated=False)
+    if task.field.tape is None:
+        run = EagerRun(task)
+        with run.stepper.evaluator.again():
+            ys = run.forward(keep=False).ys
+    else:
+        ys = routing.run(task, plan)[0].ys
+    times = (clock[:, ORIGIN, None] + clock[:, DIRECTION, None] * distances).expand(len(members), -1)
+    paths = torch.cat([times[..., None], ys.reshape(*times.shape, -1).cpu().double()], dim=2)
+    for member, path in zip(members.tolist(), paths, strict=True):
+        yield member, path[path.isfinite().all(dim=1)]
 
 
-def _locate(probe: Any, before: Tensor, after: Tensor, rounds: int) -> bool:
-    """Bisect between two points on different sides of a switch, and tell whether f's change survives."""
+def _find_jumps(start: Start, task: Task, plan: routing.Plan, positions: list[int]) -> Iterator[Site]:
+    field = start.field
+    for member, path in _paths(task, plan):
+        if len(path) < 2:
+            continue
+        rtol, atol = task.tolerances
+        least = (torch.from_numpy(atol) + rtol * path[:, 1:].abs().amax(0)) * 100 / (path[-1, 0] - path[0, 0]).abs()
+        if field.tape is None:
+            probes = [(partial(_call, start), field.obstacle)]
+        else:
+            probes = [(partial(_replay, start, field.tape, member, i), field.site(i)) for i in positions]
+        for probe, site in probes:
+            sides = torch.vmap(probe)(path)[0] if field.tape else [probe(point)[0] for point in path]
+            crossings = [i for i in range(len(path) - 1) if not torch.equal(sides[i], sides[i + 1])]
+            if site and any(_is_jump(probe, path[i], path[i + 1], least) for i in crossings[:_CROSSINGS]):
+                yield site
+
+
+def _replay(start: Start, tape: Tape, member: int, position: int, point: Tensor) -> tuple[Tensor, Tensor]:
+    field, point = start.field, point.to(start.y0.dtype)
+    inputs = [(x[member] if varies else x).cpu() for x, varies in zip(field.inputs, field.batched, strict=True)]
+    y = point[1:].view(field.shape)
+    given = [*zip(tape.inputs, inputs, strict=True), *zip(tape.numbers, field.numbers, strict=True)]
+    values = tape.run([*given, (T_SLOT, point[0]), (Y_SLOT, y)], lift=y)
+    return _side(tape.calls[position], values), assemble(fill(tape.result, values), y).reshape(-1)
+
+
+def _call(start: Start, point: Tensor) -> tuple[Tensor, Tensor]:
+    """For an f without a tape, whose switches may differ from call to call."""
+    y = point[1:].to(start.y0.dtype).to(start.y0.device).view(start.field.shape)
+    field = start.record_at(float(point[0]), y)
+    tape = make_tape(field.recorder, None)
+    sides = [_side(tape.calls[i], field.recorder.values) for i in _moving_switches(field, tape)]
+    return torch.cat([point[:0], *sides]), assemble(field.recorder.returned, y).detach().cpu().reshape(-1)
+
+
+def _is_jump(probe: Probe, before: Tensor, after: Tensor, least: Tensor) -> bool:
+    """Bisect between two sides of a switch. Where f is continuous, its change shrinks with the interval."""
     (side, low), (_, high) = probe(before), probe(after)
     changes = []
-    for _ in range(rounds):
+    for _ in range(_BISECTIONS):
         middle = (before + after) / 2
         found, slope = probe(middle)
         if torch.equal(found, side):
@@ -110,57 +158,4 @@ def _locate(probe: Any, before: Tensor, after: Tensor, rounds: int) -> bool:
         else:
             after, high = middle, slope
         changes.append((high - low).abs())
-    noise = 100 * torch.finfo(low.dtype).eps * (low.abs() + high.abs())
-    return bool(((changes[-1] > 0.5 * changes[-7]) & (changes[-1] > noise)).any())
-
-
-def _find_jump(start: Start, task: Task, ys: Tensor, positions: list[int]) -> Site | None:
-    field = start.field
-    tape: Any = field.tape
-    like = start.y0.detach().reshape(-1)[:1].cpu()
-    for member, points in zip(*_points(task, ys), strict=True):
-        inputs = [
-            (x[member] if varies else x).detach().cpu() for x, varies in zip(field.inputs, field.batched, strict=True)
-        ]
-        given = [*zip(tape.inputs, inputs, strict=True), *zip(tape.numbers, field.numbers, strict=True)]
-
-        def evaluate(point: Tensor) -> tuple[list[Tensor], Tensor]:
-            t, y = point[0].to(like), point[1:].to(like).view(field.shape)
-            values = tape.run([*given, (T_SLOT, t), (Y_SLOT, y)], lift=y)  # noqa: B023
-            return [_side(tape.calls[i], values) for i in positions], assemble(fill(tape.result, values), y)
-
-        points = points[points.isfinite().all(dim=1)]
-        for k, sides in enumerate(torch.vmap(evaluate)(points)[0]):
-
-            def probe(point: Tensor, k: int = k) -> tuple[Tensor, Tensor]:
-                sides, slope = evaluate(point)
-                return sides[k], slope
-
-            for i in (sides[1:] != sides[:-1]).any(dim=1).nonzero()[:_MOST_CROSSINGS, 0].tolist():
-                if _locate(probe, points[i], points[i + 1], 14):
-                    return field.site(positions[k])
-    return None
-
-
-def _find_branch(start: Start, task: Task, ys: Tensor) -> Site | None:
-    """The same for an f without a tape, whose switches may differ from call to call."""
-
-    def probe(point: Tensor) -> tuple[Tensor, Tensor]:
-        state = point[1:].to(ys.dtype).to(ys.device).view(task.field.shape)
-        field = start.record_at(float(point[0]), state)
-        tape, values = make_tape(field.recorder, None), field.recorder.values
-        moving = [
-            i
-            for i in _switches(tape)
-            if any(field.recorder.depends[x] & (STATE | GRADIENT) for x in operand_slots(tape.calls[i]))
-        ]
-        sides = [_side(tape.calls[i], values).detach().cpu() for i in moving]
-        return torch.cat([point[:0], *sides]), assemble(field.result, state).detach()
-
-    points = _points(task, ys)[1][0]
-    points = points[points.isfinite().all(dim=1)]
-    points = points[torch.linspace(0, len(points) - 1, min(len(points), 32)).round().long()]
-    sides = [probe(point)[0] for point in points]
-    crossings = [i for i in range(len(sides) - 1) if not torch.equal(sides[i], sides[i + 1])]
-    jumped = any(_locate(probe, points[i], points[i + 1], 14) for i in crossings[:_MOST_CROSSINGS])
-    return start.field.obstacle if jumped else None
+    return bool(((changes[-1] > 0.5 * changes[_BISECTIONS // 2]) & (changes[-1] > least)).any())

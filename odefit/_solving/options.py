@@ -3,6 +3,7 @@
 import math
 import numbers
 from collections.abc import Collection
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,6 +17,8 @@ from .._task import Tolerances
 
 SENSITIVITIES = ("auto", "adjoint", "forward", "backprop", "interpolating", "backsolve")
 ENGINES = ("auto", "native", "torch")
+# Below 1, every solve in the context aims at an error smaller by this factor. Analyses use it to test a loss.
+TIGHTENING: ContextVar[float] = ContextVar("tightening", default=1.0)
 _METHOD_NAMES = ("auto", *METHODS)
 _DEFAULT_TOLERANCES = {torch.float64: (1e-7, 1e-9), torch.float32: (1e-4, 1e-6)}
 
@@ -83,6 +86,8 @@ def check_options(
             )
     raises = _choice("on_failure", on_failure, ("raise", "nan")) == "raise"
     max_steps = _count("max_steps", max_steps)
+    if (factor := TIGHTENING.get()) < 1:
+        step, max_steps = step * max(factor ** (1 / chosen.order), 0.1), 10 * max_steps
     return Options(
         chosen, name == "auto", rtol, atol, step, largest, max_steps, sensitivity, checkpoints, engine, raises
     )
@@ -96,12 +101,13 @@ def check_tolerances(options: Options, dtype: torch.dtype, shape: torch.Size) ->
         atol = (
             atol if options.atol is None else _number("atol", options.atol, "Leave it out for the default.", zero=True)
         )
-        each, least = np.full(shape.numel(), atol), atol
+        each, least = np.array([atol]), atol
     else:
         given = to_tensor(options.atol, "atol", torch.float64, torch.device("cpu")).detach().numpy()
         if given.shape != shape[len(shape) - given.ndim :]:
             raise ValueError(
-                f"atol has the shape {given.shape}, but y0 has the shape {tuple(shape)}. Give one number, or one for each component."
+                f"atol has the shape {given.shape}, but y0 has the shape {tuple(shape)}. "
+                "Give one number, or one for each component."
             )
         if not (np.isfinite(given) & (given >= 0)).all():
             raise ValueError(f"atol must be finite and not negative, got {given!r:.80}.")
@@ -112,5 +118,7 @@ def check_tolerances(options: Options, dtype: torch.dtype, shape: torch.Size) ->
     if 0 < rtol < 4 * info.eps and options.method.adaptive:
         remedy = "Use float64" if dtype == torch.float32 else "Ask for less"
         warn(f"rtol={rtol:g} is beyond what {dtype} can reach, so {4 * info.eps:.1e} is used instead. {remedy}.")
+    if (factor := TIGHTENING.get()) < 1:
+        rtol, each = min(rtol, max(factor * rtol, 16 * info.eps)), factor * each
     # The smallest normal number keeps a component that stays at zero from dividing by zero.
     return Tolerances(max(rtol, 4 * info.eps), each if least > info.tiny else np.maximum(each, info.tiny))

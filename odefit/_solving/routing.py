@@ -13,6 +13,7 @@ from .._methods.control import Limits, Progress, Status
 from .._methods.tableaus import RODAS5P
 from .._native import program
 from .._native.run import NativeRun
+from .._recording.operations import describe
 from .._sensitivities import continuous, forward
 from .._sensitivities.attach import attach
 from .._task import Derivatives, Outcome, Run, Task, Tolerances
@@ -21,6 +22,8 @@ from .options import Options
 
 MOST_STIFF_COMPONENTS = 4000  # the dense Jacobian and its factors then take 256 MB
 _MOST_FIXED_STEPS = 1e9
+# An f with one of these is a deep network, which is at home in the torch engine and gets no warning.
+_NETWORK_LAYERS = ("conv", "batch_norm", "group_norm", "instance_norm", "layer_norm")
 # Arithmetic operations for each torch call of f, up to which compiled code is the faster (benchmarks/crossovers.py).
 _NATIVE_WORK_PER_CALL = 150_000
 
@@ -40,7 +43,8 @@ def make_limits(options: Options, timeline: Timeline, tolerances: Tolerances, dt
     if not method.adaptive:
         if (count := timeline.horizon.max() / options.dt) > _MOST_FIXED_STEPS:
             raise ValueError(
-                f"dt={options.dt:g} would take {count:.3g} steps, and the limit is {_MOST_FIXED_STEPS:.0e}. Use a larger dt."
+                f"dt={options.dt:g} would take {count:.3g} steps, and the limit is {_MOST_FIXED_STEPS:.0e}. "
+                "Use a larger dt."
             )
         slack = min(timeline.resolution + 1e-9 * options.dt, 0.1 * options.dt)
     # Accuracy alone keeps h times the eigenvalue near 4 rtol^(1/order); Tsit5's stability ends at 3.5.
@@ -73,14 +77,14 @@ def _can_compile(task: Task, options: Options) -> bool:
     if site is None:
         return demanded or (field.tape is not None and program.analyse(field.tape).work <= affordable)
     remedy = (
-        "Keep values as tensors: use torch.where in place of `if`, torch's functions in place of math's or NumPy's, and "
-        "a list or torch.stack in place of torch.tensor."
-        if "read" in site.what or "tensor" in site.what
+        "Keep values as tensors: use torch.where in place of `if`, torch's functions in place of math's or NumPy's, "
+        "and a list or torch.stack in place of torch.tensor."
+        if site.what.startswith(("a read", "torch."))
         else "Write that line with arithmetic, indexing and elementary functions."
     )
     if demanded:
         raise ValueError(f'engine="native" cannot compile f, which uses {site}. {remedy} Or use engine="torch".')
-    if "conv" not in site.what and "norm" not in site.what:  # layers of large networks, where torch is at home
+    if not any(describe(call[0]).name.startswith(_NETWORK_LAYERS) for call in field.recorder.calls):
         warn(
             f"f uses {site}, which cannot be compiled, so this solve runs in the much slower torch engine. {remedy} "
             'Or pass engine="torch" to silence this.'
@@ -129,8 +133,7 @@ def _run_once(task: Task, plan: Plan) -> Outcome:
         return engine.forward(keep=False)
     with torch.no_grad():
         outcome = engine.forward(keep=plan.sensitivity != "backsolve")
-    tensors = task.tensors
-    if not any(x is not None and x.requires_grad for x in tensors):
+    if not task.needs_gradient:
         return outcome
     derivatives: Derivatives = engine
     with torch.no_grad():
@@ -138,4 +141,4 @@ def _run_once(task: Task, plan: Plan) -> Outcome:
             derivatives = forward.Jacobian(engine)
         elif not discrete:
             derivatives = continuous.Adjoint(engine, outcome, plan.sensitivity == "backsolve")
-    return outcome._replace(ys=attach(derivatives, outcome.ys, tensors))
+    return outcome._replace(ys=attach(derivatives, outcome.ys, task.tensors))

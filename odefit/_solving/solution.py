@@ -36,7 +36,7 @@ class Solution:
         ok: A bool tensor: whether the solve, or each member, reached its last time.
         message: What happened, in words.
         stats: Counts, and the choices that `solve` made.
-        mask: A bool tensor shaped like the axes of `ys` before the state's. It is False for the padding of short series.
+        mask: A bool tensor shaped like the axes of `ys` before the state's. False marks a short series' padding.
     """
 
     ts: Tensor

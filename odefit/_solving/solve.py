@@ -46,13 +46,13 @@ def solve(
 ) -> Solution:
     """Solve dy/dt = f(t, y, params), differentiably.
 
-    Gradients reach `y0`, `ts`, `t0`, the tensors in `params` and the tensors that `f` captures. The state has the device
-    and the widest dtype of the floating tensors in `y0` and `params`, else of those that `f` captures, else it is
-    float64 on the CPU. Wrap `y0`, `ts`, `t0` or a leaf of `params` in `Batched` to solve an ensemble.
+    Gradients reach `y0`, `ts`, `t0`, the tensors in `params` and the tensors that `f` captures. The state has the
+    device and the widest dtype of the floating tensors in `y0` and `params`, else of those that `f` captures, else it
+    is float64 on the CPU. Wrap `y0`, `ts`, `t0` or a leaf of `params` in `Batched` to solve an ensemble.
 
     Args:
-        f: Called as `f(t, y, params)`, or `f(t, y)` if `params` is None, with a 0-d tensor `t` and `y` shaped like `y0`.
-            It returns a tensor of that shape, or a list of scalars.
+        f: Called as `f(t, y, params)`, or `f(t, y)` if `params` is None, with a 0-d tensor `t` and `y` shaped like
+            `y0`. It returns a tensor of that shape, or a list of scalars.
         y0: The state at `t0`: a tensor, array, number or list, of any shape.
         ts: The output times, ascending or descending; they may repeat. With `t0`, any order on one side of it.
         params: Any nesting of dicts, lists and tuples. Floats and arrays in it reach `f` as tensors.
@@ -159,7 +159,7 @@ def _solve(problem: _Problem, options: Options, member: int | None) -> tuple[Sol
         events.jumps, events.infused, members, options.method, tolerances, limits, options.checkpoints,
     )  # fmt: skip
     if torch.is_grad_enabled():
-        task.differentiated = any([x is not None and x.requires_grad for x in task.tensors])
+        task.differentiated = task.needs_gradient
         refuse_cuts(field.recorder.cuts, needed_flags(task.differentiated, timeline.needs_gradient))
     plan = routing.choose(task, options)
     outcome, method = routing.run(task, plan)
@@ -171,7 +171,8 @@ def _solve(problem: _Problem, options: Options, member: int | None) -> tuple[Sol
         error = _about_members(explain(task, outcome, failed), failed, ok) if members else explain(task, outcome, 0)
         ys = _with_start(task, timeline, at, ys)
     if ys.requires_grad and (error is None or not options.raises):
-        warn_of_missed_jumps(start, task, ys)
+        warn_of_missed_jumps(start, task, plan)
+    field.recorder.release()
     if timeline.order is not None:
         ys = _in_given_order(ys, timeline, members)
     counts: list[Any] = [at.steps, at.rejected, at.evaluations]

@@ -57,7 +57,7 @@ def _placement(named: Sequence[tuple[str, Any]]) -> Placement | None:
     for name, value in named:
         for tensor in (value,) if isinstance(value, Tensor) else tensors_in(getattr(value, "values", value)):
             if tensor.is_floating_point():
-                dtype = tensor.dtype if dtype in (None, tensor.dtype) else torch.promote_types(dtype, tensor.dtype)  # type: ignore[arg-type]
+                dtype = tensor.dtype if dtype in (None, tensor.dtype) else torch.promote_types(dtype, tensor.dtype)
                 if tensor.ndim or not tensor.is_cpu:  # as in torch, a CPU scalar goes with any device
                     devices[tensor.device] = name
     if len(devices) > 1:

@@ -178,7 +178,8 @@ UNARY = [torch.sin, torch.tanh, torch.sigmoid, torch.abs, F.softplus, F.silu, to
          lambda x: (1 + x * x).sqrt(), lambda x: x.clamp(-0.5, 0.7), lambda x: x.roll(1), lambda x: x.flip(0),
          lambda x: x - x.mean(), lambda x: x * x[0].cos(), lambda x: torch.cat([x[-1:], x[:-1] * 0.5])]  # fmt: skip
 BINARY = [torch.add, torch.sub, torch.maximum, lambda a, b: a * b.tanh(), lambda a, b: a / (1 + b * b),
-          lambda a, b: torch.where(a > b, a - b, (a - b).sin()), lambda a, b: torch.outer(a.sin(), b.cos()).mean(1)]  # fmt: skip
+          lambda a, b: torch.where(a > b, a - b, (a - b).sin()),
+          lambda a, b: torch.outer(a.sin(), b.cos()).mean(1)]  # fmt: skip
 expressions = st.recursive(
     st.sampled_from("yyypt"),
     lambda inner: st.tuples(st.sampled_from(UNARY), inner) | st.tuples(st.sampled_from(BINARY), inner, inner),

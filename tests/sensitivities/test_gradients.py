@@ -13,8 +13,20 @@ from odefit import Batched, SolveError, solve
 from odefit._checkpoints import Checkpoints
 from odefit._native import run as native_run
 from tests.problems import (
-    ADAPTIVE, CONTINUOUS, DISCRETE, FIXED, close, decay, differences, double, each_engine, each_mode, gradient, leaf,
-    predation, scipy_solution,
+    ADAPTIVE,
+    CONTINUOUS,
+    DISCRETE,
+    FIXED,
+    close,
+    decay,
+    differences,
+    double,
+    each_engine,
+    each_mode,
+    gradient,
+    leaf,
+    predation,
+    scipy_solution,
 )  # fmt: skip
 
 P = [1.5, 1.0, 3.0, 1.0]
@@ -143,10 +155,10 @@ def test_a_dissipative_problem(mode):
 
 def test_backsolve_raises_when_it_has_drifted():
     end = solve(logistic, 0.5, [0, 2], leaf(20.0), sensitivity="backsolve").ys[-1]
-    with pytest.raises(SolveError, match='drifted.*sensitivity="adjoint"'):
+    with pytest.raises(SolveError, match=r'drifted.*sensitivity="adjoint"'):
         end.backward()
 
 
 def test_forward_mode_refuses_a_huge_jacobian():
-    with pytest.raises(ValueError, match='limit.*sensitivity="adjoint"'):
+    with pytest.raises(ValueError, match=r'limit.*sensitivity="adjoint"'):
         solve(decay, torch.ones(20000, requires_grad=True), [0, 1], 1.0, sensitivity="forward")

@@ -1,0 +1,94 @@
+"""Solves on a second device agree with the CPU, stay there, and read little."""
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from odefit import Batched, Dose, Signal, SolveError, solve
+from tests.problems import ADAPTIVE, FIXED, close, decay, gradient, predation
+from tests.simulated_device import DEVICE, traffic
+
+DEVICES = [
+    DEVICE,
+    *[torch.device("cuda")] * torch.cuda.is_available(),
+    *[torch.device("mps")] * torch.mps.is_available(),
+]
+each_device = pytest.mark.parametrize("device", DEVICES, ids=str)
+
+
+@each_device
+@settings(max_examples=20)
+@given(
+    st.sampled_from(ADAPTIVE + FIXED),
+    st.sampled_from(["auto", "adjoint", "forward", "interpolating", "backsolve"]),
+    st.sampled_from([None, 3]),
+    st.sampled_from([torch.float32, torch.float64]),
+)
+def test_agreement_with_the_cpu(device, method, sensitivity, members, dtype):
+    dtype = torch.float32 if device.type == "mps" else dtype
+    results = []
+    for place in ("cpu", device):
+        y0 = torch.linspace(0.5, 1.5, 2 * (members or 1), dtype=dtype).view(-1, 2).to(place).requires_grad_()
+        p, ts = (torch.tensor(x, dtype=dtype).to(place).requires_grad_() for x in ([1.5, 1, 2, 1], [0, 0.1, 0.2]))
+        options = {"method": method, "dt": 0.01 if method == "euler" else 0.1, "rtol": 1e-3, "sensitivity": sensitivity}
+        solution = solve(predation, Batched(y0) if members else y0[0], ts, p, engine="torch", **options)
+        results.append((solution.ys, gradient(solution.ys.square().sum(), y0, p, ts)))
+    assert {x.device.type for x in (*results[1], solution.ts, solution.ok, solution.mask)} == {device.type}
+    assert device.type in repr(solution)
+    for found, expected in zip(*results, strict=True):
+        close(found, expected, rtol=1e4 * torch.finfo(dtype).eps, atol=1e4 * torch.finfo(dtype).eps)
+
+
+@each_device
+@pytest.mark.parametrize("members", [None, 2])
+@pytest.mark.parametrize("sensitivity", ["auto", "adjoint"])
+def test_doses_signals_and_switches(device, sensitivity, members):
+    results = []
+    for place in ("cpu", device):
+        p = torch.tensor([[0.5, 0.3, 2.0], [0.7, 0.6, 1.0]]).to(place).requires_grad_()
+        signal = Signal([0.0, 0.4, 1.0], p[0], "cubic")
+        own = Batched if members else lambda x: x[0]
+
+        def f(t, y, p, signal=signal):
+            out = torch.zeros_like(y)
+            out[0] = signal(t) * (t > p[1]) - p[0] * y[0].sqrt()
+            return out
+
+        doses = [Dose(0.0, own(p[:, 2])), Dose(0.2, 1.0, duration=own(p[:, 0]))]
+        ys = solve(f, [0.0], [0, 0.5, 1], own(p), doses=doses, sensitivity=sensitivity).ys
+        results.append((ys, gradient(ys.sum(), p)))
+    for found, expected in zip(*results, strict=True):
+        close(found, expected, rtol=1e-3, atol=1e-4)
+
+
+@each_device
+def test_the_state_follows_a_captured_module(device):
+    net = torch.nn.Linear(2, 2).to(device)
+    solution = solve(lambda t, y: net(y), [1.0, 2.0], [0, 0.1])
+    assert (solution.ys.device.type, solution.ys.dtype, solution.stats.engine) == (device.type, torch.float32, "torch")
+
+
+@each_device
+def test_failures_and_mixed_devices_are_explained(device):
+    y0 = torch.ones(2).to(device)
+    with pytest.raises(SolveError, match="NaN for y"):
+        solve(lambda t, y: (-y).log(), y0, [0, 1])
+    with pytest.raises(ValueError, match=rf"y0 is on {device.type}.* and params is on cpu"):
+        solve(decay, y0, [0, 1], torch.ones(2))
+    with pytest.raises(ValueError, match=rf"the state is on {device.type}"):
+        solve(decay, y0, [0, 1], 1.0, engine="native")
+
+
+@pytest.mark.parametrize("sensitivity", ["backprop", "adjoint"])
+@pytest.mark.parametrize("members", [None, 5])
+def test_one_host_read_a_step(members, sensitivity):
+    k = torch.linspace(1, 9, members or 1).to(DEVICE).requires_grad_()
+    traffic.reset()
+    solution = solve(
+        decay, torch.ones(300).to(DEVICE), [0, 1, 2], Batched(k) if members else k, sensitivity=sensitivity
+    )
+    solution.ys.sum().backward()
+    rounds = int(torch.as_tensor(solution.stats.steps + solution.stats.rejected).max())
+    assert rounds <= traffic.reads <= rounds + 4
+    assert traffic.largest <= 6 * (members or 1)

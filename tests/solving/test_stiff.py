@@ -1,0 +1,138 @@
+"""The stiff method, and switching to it."""
+
+import math
+
+import numpy as np
+import pytest
+import torch
+
+from odefit import Batched, SolveError, solve
+from odefit._native import kernel
+from tests.problems import (
+    close,
+    decay,
+    differences,
+    double,
+    each_engine,
+    each_mode,
+    gradient,
+    leaf,
+    robertson,
+    scipy_solution,
+)
+
+RATES = np.array([0.04, 3e7, 1e4])
+
+
+def prothero_robinson(t, y, rate):
+    return -rate * (y - t.sin()) + t.cos()
+
+
+@each_engine
+@pytest.mark.parametrize("rate", [1e2, 1e6])
+def test_dense_output_on_prothero_robinson(rate, engine):
+    ts = np.linspace(0, 6, 301)
+    solution = solve(prothero_robinson, 0.0, ts, rate, method="stiff", rtol=1e-6, atol=1e-6, engine=engine)
+    close(solution.ys, np.sin(ts), rtol=0, atol=3e-6)
+    assert solution.stats.steps < 150
+
+
+def test_one_huge_step_damps_a_fast_mode():
+    """L-stability."""
+    end = solve(decay, 1.0, [0, 1], 1e9, method="stiff", dt=1, rtol=1e3, atol=1e3)
+    assert end.stats.steps == 1
+    assert abs(end.ys[-1]) < 1e-7
+
+
+@each_engine
+@pytest.mark.parametrize("method", ["stiff", "auto"])
+def test_robertson_against_radau(method, engine):
+    ts = np.r_[0, np.logspace(-4, 4, 17)]
+    solution = solve(robertson, [1, 0, 0], ts, RATES, method=method, rtol=1e-5, atol=1e-11, engine=engine)
+    close(
+        solution.ys, scipy_solution(robertson, [1, 0, 0], ts, RATES, method="Radau", rtol=1e-9), rtol=1e-4, atol=1e-11
+    )
+    close(solution.ys.sum(1), 1.0, rtol=1e-13, atol=0)
+    assert solution.stats.method == "stiff"
+    assert solution.stats.steps < 400
+
+
+@each_mode()
+def test_gradient_of_robertson(mode):
+    ts, weights = [0, 0.1, 4], np.array([1, 1e4, 0])
+    expected = differences(
+        lambda x: (scipy_solution(robertson, [1, 0, 0], ts, np.exp(x), method="LSODA") * weights).sum(),
+        np.log(RATES),
+        1e-4,
+    )
+    logs = leaf(np.log(RATES))
+    ys = solve(robertson, [1, 0, 0], ts, logs.exp(), method="stiff", rtol=1e-4, atol=1e-9, **mode).ys
+    close(gradient((ys * double(weights)).sum(), logs), expected, rtol=3e-4)
+
+
+@each_engine
+@pytest.mark.parametrize("members", [None, 3])
+@pytest.mark.parametrize("size", [2, 7, 21])
+def test_dense_systems_that_need_pivoting(size, members, engine):
+    generator = torch.Generator().manual_seed(size)
+    basis = torch.randn(members or 1, size, size, dtype=torch.float64, generator=generator)
+    matrix = (basis * -torch.logspace(-1, 4, size) @ basis.inverse()).requires_grad_()
+    y0 = torch.ones(size).double()
+    given = Batched(matrix) if members else matrix[0]
+    end = solve(lambda t, y, a: a @ y, y0, [0, 2], given, method="stiff", rtol=1e-3, atol=1e-4, engine=engine).ys[
+        ..., -1, :
+    ]
+    exact = torch.matrix_exp(2 * matrix) @ y0
+    expected = gradient(exact.sum(), matrix)
+    close(end.view(-1, size), exact, rtol=1e-3, atol=1e-3)
+    close(gradient(end.sum(), matrix), expected, rtol=0, atol=2e-3 * float(expected.abs().max()))
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32])
+def test_diffusion_on_a_ring(dtype):
+    cells, rate = 150, torch.tensor(1e4, dtype=dtype, requires_grad=True)
+    wave = torch.cos(2 * math.pi * torch.arange(cells, dtype=dtype) / cells)
+    solution = solve(lambda t, y, d: d * (y.roll(1) - 2 * y + y.roll(-1)), 2 + wave, [0, 0.1], rate, method="stiff")
+    amplitude = torch.exp(-0.1 * rate * 4 * math.sin(math.pi / cells) ** 2)
+    close(solution.ys[-1], 2 + amplitude * wave, rtol=1e-4)
+    close(gradient(solution.ys[-1, 0], rate), gradient(amplitude, rate), rtol=2e-3)
+
+
+@each_engine
+def test_auto_switches_member_by_member(engine):
+    rates = leaf([1.0, 1e6, 2.0, 1e5])
+    solution = solve(lambda t, y, k: -k * y + k * t + 1 / k, 0.0, [0, 1], Batched(rates), rtol=1e-5, engine=engine)
+    exact = 1 + (1 / rates**2 - 1 / rates) * (1 - torch.exp(-rates))
+    assert solution.stats.method == "tsit5+stiff"
+    assert solution.stats.steps.max() < 150
+    close(solution.ys[:, -1], exact, rtol=1e-5)
+    close(gradient(solution.ys[:, -1].sum(), rates), gradient(exact.sum(), rates), rtol=1e-3, atol=1e-13)
+
+
+def test_a_model_that_is_not_stiff_never_compiles_the_stiff_method(monkeypatch):
+    compiled, compile_text = [], kernel._compile
+    monkeypatch.setattr(kernel, "_compile", lambda text: compiled.append(text) or compile_text(text))
+    for rtol in (1e-3, 1e-7):
+        assert solve(lambda t, y: [y[1] * 1.0, -1e4 * y[0]], [1, 0], [0, 100], rtol=rtol).stats.method == "tsit5"
+    assert len(compiled) == 1
+
+
+@each_engine
+@pytest.mark.parametrize("method", ["tsit5", "bosh3"])
+def test_an_explicit_method_says_when_the_problem_is_stiff(method, engine):
+    with pytest.raises(SolveError, match=r'looks stiff.*method="stiff"'):
+        solve(robertson, [1, 0, 0], [0, 1e4], RATES, method=method, max_steps=200, engine=engine)
+
+
+@pytest.mark.parametrize(
+    "f", [lambda t, y: -1e5 * (y - math.sin(t)) + math.cos(t), lambda t, y: [-1e5 * (y.item() - t.sin()) + t.cos()]]
+)
+def test_dependence_that_autograd_cannot_see(f):
+    solution = solve(f, [0.0], [0, 1, 2], method="stiff", rtol=1e-6, engine="torch")
+    close(solution.ys[:, 0], np.sin([0, 1, 2]), rtol=1e-5)
+    assert solution.stats.steps < 60
+
+
+def test_a_huge_dense_jacobian_is_refused():
+    with pytest.raises(ValueError, match="at most 4000 components; y0 has 50000"):
+        solve(decay, np.ones(50_000), [0, 1], 1.0, method="stiff")

@@ -1,0 +1,116 @@
+"""Switches in time are found without being declared, and their gradients are right."""
+
+import math
+
+import pytest
+import torch
+
+from odefit import Batched, Dose, OdefitWarning, solve
+from tests.problems import close, double, each_engine, each_mode, gradient, leaf
+
+PULSES = {
+    "where": lambda t: torch.where((t > 5) & (t < 5.5), 1.0, 0.0),
+    "closed": lambda t: (t >= 5) * (t <= 5.5),
+    "affine": lambda t: (2 * t - 10 > 0) & ((t - 3) / 2.5 < 1),
+    "vector": lambda t: (t > torch.tensor([5.0, 5.5])).sum() == 1,
+    "distance": lambda t: (t - 5.25).abs() < 0.25,
+    "heaviside": lambda t: torch.heaviside(t - 5, t * 0) - torch.heaviside(t - 5.5, t * 0),
+    "sign": lambda t: ((t - 5).sign() - (t - 5.5).sign()) / 2,
+    "triangle": lambda t: 8 * (t.clamp(5, 5.25) - 5) - 8 * (t.clamp(min=5.25, max=5.5) - 5.25),
+}
+
+
+@each_engine
+@pytest.mark.parametrize("name", PULSES)
+@pytest.mark.parametrize("ts", [[0, 10], [10, 0]])
+def test_a_narrow_pulse_is_found(ts, name, engine):
+    solution = solve(lambda t, y: PULSES[name](t) + 0 * y, double(0.0), ts, engine=engine)
+    close(solution.ys[-1], math.copysign(0.5, ts[1] - ts[0]), rtol=1e-12)
+    assert solution.stats.rejected == 0
+
+
+@each_engine
+@pytest.mark.parametrize("options", [{}, {"method": "stiff"}, {"method": "rk4", "dt": 0.7}])
+def test_a_pulse_in_float32(options, engine):
+    end = solve(lambda t, y: ((t > 5.1) & (t < 5.6)) + 0 * y, torch.zeros(()), [0, 10], engine=engine, **options).ys[-1]
+    close(end, 0.5, rtol=1e-5)
+
+
+def test_a_pulse_in_python_branches_is_found():
+    on = leaf(5.0)
+    end = solve(lambda t, y: y * 0 + 1 if on < t < 5.5 else y * 0, 0.0, [0, 10], engine="torch", max_steps=1000).ys[-1]
+    close(end, 0.5, rtol=1e-12)
+    close(gradient(end, on), -1.0)
+
+
+@each_engine
+def test_declared_breakpoints_give_each_side_its_branch(engine):
+    solution = solve(
+        lambda t, y: (t % 2 < 0.5) + 0 * y, 0.0, [0, 5], breakpoints=[0.5, 2, 2.5, 4, 4.5, 77], engine=engine
+    )
+    close(solution.ys[-1], 1.5, rtol=1e-12)
+    assert solution.stats.rejected == 0
+
+
+def response(end, k, on, off):
+    return (torch.exp(-k * (end - off)) - torch.exp(-k * (end - on))) / k
+
+
+@each_mode()
+@pytest.mark.parametrize("method", ["tsit5", "stiff"])
+def test_fitted_switch_times(method, mode):
+    k, on, width = sources = leaf(0.4), leaf(1.0), leaf(0.5)
+    f = lambda t, y: torch.where((t > on) & (t <= on + width), 1.0, 0.0) - k * y  # noqa: E731
+    end = solve(f, 0.0, [0, 3], method=method, rtol=1e-6, **mode).ys[-1]
+    close(gradient(end, *sources), gradient(response(3, k, on, on + width), *sources), rtol=1e-4)
+
+
+@each_engine
+def test_switches_that_coincide_keep_their_own_gradients(engine):
+    a, b, c = sources = leaf(1.0), leaf(1.0), leaf(0.0)
+    f = lambda t, y: 1 * (t > a) + 10 * (t < b) + 100 * (t > 1) + 1000 * (t >= c) + 0 * y  # noqa: E731
+    end = solve(f, 0.0, [0, 2], doses=[Dose(1.0, 1.0)], engine=engine).ys[-1]
+    close(end, 2112.0)
+    close(gradient(end, *sources), [-1, 10, -1000])
+
+
+@each_engine
+def test_each_member_has_its_own_switch(engine):
+    on, k = leaf([0.5, 2.5, 7.0, -1.0]), double(0.4)
+    ends = solve(lambda t, y, on: 1.0 * (t > on) - k * y, 0.0, [0, 3], Batched(on), engine=engine).ys[:, -1]
+    exact = response(3, k, on.clamp(0, 3), 3)
+    close(ends, exact)
+    close(gradient(ends.sum(), on), gradient(exact.sum(), on), rtol=1e-5)
+
+
+def on_state(t, y, k):
+    return torch.where(y > 0.5, -k, -0.1 * k)
+
+
+@each_engine
+def test_a_switch_on_the_state_is_accurate_but_warns_about_its_gradient(engine):
+    close(solve(on_state, 1.0, [0, 2], 1.0, engine=engine).ys[-1], 0.35, rtol=1e-4)
+    with pytest.warns(OdefitWarning, match=r"test_switches\.py.*jump term"):
+        solve(on_state, 1.0, [0, 2], leaf(1.0), engine=engine)
+
+
+def test_other_missed_jumps_warn():
+    with pytest.warns(OdefitWarning, match="jump term"):
+        solve(lambda t, y, k: -k if y > 0.5 else -0.1 * k, 1.0, [0, 2], leaf(1.0), engine="torch", rtol=1e-4)
+    with pytest.warns(OdefitWarning, match="jump term"):
+        solve(lambda t, y, width: -y + (t % 1 < width), 0.0, torch.linspace(0, 3, 31), leaf(0.45), max_dt=0.1)
+    with pytest.warns(OdefitWarning, match="jump term"):
+        solve(lambda t, y, width: -y + (t % 1 < width), 0.0, [0, 1, 2, 3], leaf(0.45), max_dt=0.1)
+
+
+@pytest.mark.parametrize(
+    ("f", "expected"),
+    [
+        (lambda t, y, k: torch.where(y > 0.5, -k, -2 * k * y), -math.exp(-1)),  # continuous
+        (lambda t, y, k: torch.where(y > -5, -k, k), -1.0),  # never reached
+        (lambda t, y, k: -k * (t % 0.5 < 0.25) + 0 * y, -0.5),  # its times do not move
+    ],
+)
+def test_harmless_switches_are_silent(f, expected):
+    k = leaf(1.0)
+    close(gradient(solve(f, 1.0, [0, 1], k, max_dt=0.1).ys[-1], k), expected, rtol=1e-3)

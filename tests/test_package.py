@@ -1,0 +1,44 @@
+"""The built package works outside the checkout, and imports little."""
+
+import os
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+ROOT = Path(__file__).parents[1]
+
+PROGRAM = """
+import sys
+import odefit, optimizers
+
+heavy = {"scipy", "torchmin", "llvmlite", "tqdm", "matplotlib", "pandas", "torch._dynamo"} - BEFORE
+assert not heavy & set(sys.modules), heavy & set(sys.modules)
+assert optimizers.MINE
+
+def loss(k):
+    return odefit.Residuals(odefit.solve(lambda t, y, k: -k * y, 1.0, [0, 1], k, engine="native").ys[-1], 0.5)
+
+print(odefit.__file__)
+print(float(odefit.fit(loss, 1.0, odefit.optimizers.BFGS()).params))
+assert "torch._dynamo" not in sys.modules
+"""
+
+
+def test_a_wheel_works_beside_a_users_own_optimizers_module(tmp_path):
+    subprocess.run([sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path], cwd=ROOT, check=True)
+    [wheel] = tmp_path.glob("*.whl")
+    site, work = tmp_path / "site", tmp_path / "work"
+    with zipfile.ZipFile(wheel) as archive:
+        assert {"odefit/py.typed", "odefit/optimizers/__init__.py"} <= set(archive.namelist())
+        assert all(name.startswith("odefit") for name in archive.namelist())
+        archive.extractall(site)
+    work.mkdir()
+    (work / "optimizers.py").write_text("MINE = True\n")
+    (work / "main.py").write_text("import sys, torch\nBEFORE = set(sys.modules)\n" + PROGRAM)
+    environment = os.environ | {"PYTHONPATH": str(site)}
+    done = subprocess.run([sys.executable, "main.py"], cwd=work, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    location, rate = done.stdout.split()
+    assert Path(location).is_relative_to(site)
+    assert abs(float(rate) - 0.6931472) < 1e-5
