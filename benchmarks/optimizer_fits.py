@@ -17,10 +17,8 @@ from odefit.optimizers import Adam
 def report(name: str, run: Callable[[], odefit.FitResult], repeats: int) -> None:
     results = [run() for _ in range(repeats + 1)][1:]
     times = [1000 * result.elapsed for result in results]
-    last = results[-1]
-    print(
-        f"{name:28}{statistics.median(times):8.1f} ms (least {min(times):.1f}){last.evals:6} evaluations, loss {last.loss:.6g}"
-    )
+    outcome = f"{results[-1].evals} evaluations, loss {results[-1].loss:.6g}"
+    print(f"{name:28}{statistics.median(times):8.1f} ms (least {min(times):.1f}), {outcome}")
 
 
 def spiral() -> Callable[[], odefit.FitResult]:
@@ -51,9 +49,8 @@ def growth(optimizer: str) -> None:
     start = 300 * torch.tensor([300.0, 300.0], dtype=torch.float64).sub(torch.tensor([0, torch.pi / 2])).cos()
     result = odefit.fit(loss, start, optimizer, max_iter=10_000, callback=mark, progress=False)
     tracemalloc.stop()
-    print(
-        f"{optimizer:6}{result.iterations:7} iterations, {(marks[1] - marks[0]) / 9000:.0f} bytes each, history included"
-    )
+    each = (marks[1] - marks[0]) / 9000
+    print(f"{optimizer:6}{result.iterations:7} iterations, {each:.0f} bytes each, history included")
 
 
 def main() -> None:

@@ -269,6 +269,7 @@ class LivePlot(Callback):
 
     def finish(self) -> None:
         if self._pending is not None:
+            self._pending._layout.hold(self._pending._x)  # `predict` may call a Module, which has since moved on
             self._add_frame(self._pending)
         if self._frames:
             self._present()

@@ -28,11 +28,11 @@ def rate_at(lr: LearningRate, iteration: int) -> float:
     return rate
 
 
-def back_off(objective: Objective, point: Point, proposal: Tensor) -> Point:
-    """The first point that does not fail, on the way back from `proposal` to `point`."""
-    for _ in range(BACK_OFFS):
+def back_off(objective: Objective, point: Point, proposal: Tensor) -> tuple[Point, int]:
+    """The first point that does not fail on the way back from `proposal` to `point`, and how many did."""
+    for failures in range(BACK_OFFS):
         if (trial := objective.visit(objective.clip(proposal))) is not None:
-            return trial
+            return trial, failures
         proposal = torch.lerp(point.x, proposal, 0.25)
     raise Finished(
         Status.STALLED,
@@ -95,4 +95,7 @@ class Adam(Stepper):
         rate = rate_at(self.lr, count) * debias / (1 - fast**count)
         proposal = torch.addcdiv(point.x, mean, root + self.eps * debias, value=-rate)
         objective.next_batch()
-        return back_off(objective, point, proposal), {"count": count, "mean": mean, "root_mean_square": root}
+        point, failures = back_off(objective, point, proposal)
+        if failures:
+            mean = torch.zeros_like(mean)  # or momentum would go on pushing into the region that failed
+        return point, {"count": count, "mean": mean, "root_mean_square": root}

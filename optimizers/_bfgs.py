@@ -51,11 +51,12 @@ class BFGS(QuasiNewton):
         # The update subtracts (s u' + u s') / s'y, with u = Hy - (y'Hy / s'y + 1) s / 2.
         other = image.addcmul_(change.dot(image), step, value=-0.5 / product).add_(step, alpha=-0.5 / growth)
         weight = -growth / product
-        return {
-            "inverse_hessian": inverse_hessian.addr(step, other, beta=growth, alpha=weight).addr_(
-                other, step, alpha=weight
-            )
-        }
+        if step.shape[0] <= 64:  # fewer calls, where a call costs more than a pass over the matrix
+            updated = inverse_hessian.addr(step, other, beta=growth, alpha=weight).addr_(other, step, alpha=weight)
+        else:
+            left, right = torch.stack([step, other], dim=1), torch.stack([other, step])
+            updated = inverse_hessian.addmm(left, right, beta=growth, alpha=weight)
+        return {"inverse_hessian": updated}
 
 
 @dataclass(frozen=True)

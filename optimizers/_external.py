@@ -92,7 +92,10 @@ class Oracle:
 
     def hessian(self, x: Tensor, gradient: Tensor, convex: bool) -> Tensor:
         """The whole matrix. `convex` flips negative curvature, for methods that cannot take any."""
-        hessian = torch.stack([self.hessian_product(x, gradient, axis) for axis in torch.diag(torch.ones_like(x))])
+        identity = torch.diag(torch.ones_like(x))
+        if self._answer(x)[1] is None:
+            return identity  # asked for ahead of time, at a trial that will be rejected
+        hessian = torch.stack([self.hessian_product(x, gradient, axis) for axis in identity])
         hessian = 0.5 * (hessian + hessian.T)
         if convex:
             values, vectors = torch.linalg.eigh(hessian)

@@ -119,7 +119,7 @@ def _linearize(
             return None
         residuals, jacobian = linear
         gradient = 2 * jacobian.T.mv(residuals)
-        jacobian = jacobian.nan_to_num(0.0, 0.0, 0.0)  # the gradient keeps the evidence, and the SVD would raise
+        residuals, jacobian = _compress(residuals, jacobian)
         columns = jacobian.norm(dim=0)
         free = objective.free(point.x, gradient)
         model: State = {"residuals": residuals, "jacobian": jacobian, "scale": torch.maximum(scale, columns)}
@@ -144,6 +144,17 @@ def _linearize(
             return {**model, **numbers, "newton": step, "regular": deficit <= 0}
     objective.failure = "the Jacobian was not finite"
     return None
+
+
+def _compress(residuals: Tensor, jacobian: Tensor) -> tuple[Tensor, Tensor]:
+    """A finite least-squares problem with the same steps and gains, and no more rows than columns."""
+    count, size = jacobian.shape
+    joined = torch.cat([jacobian, residuals[:, None]], dim=1).nan_to_num_(0.0, 0.0, 0.0)  # or the SVD would raise
+    if count > size:
+        # qr, triu and the SVD of a tall matrix all start threads, which on busy cores costs many milliseconds.
+        index = torch.arange(size + 1, device=joined.device)
+        joined = torch.geqrf(joined)[0][:size] * (index[:size, None] <= index)
+    return joined[:, size], joined[:, :size]
 
 
 def _unscale(model: State, values: Tensor) -> Tensor:

@@ -96,7 +96,10 @@ class TorchOptimizer(Optimizer):
             if not read(proposal.isfinite().all())[0]:
                 raise Finished(Status.FAILED, f"{self.name} made a step that is not finite. Lower its learning rate.")
             objective.next_batch()
-            point, state = back_off(objective, point, proposal), {"count": count, "torch": _copy(inner.state_dict())}
+            point, failures = back_off(objective, point, proposal)
+            if failures > 2:
+                inner.load_state_dict(_copy(fresh))  # its momentum would go on pushing into the region that failed
+            state = {"count": count, "torch": _copy(inner.state_dict())}
             commit(point, state)
 
 

@@ -131,8 +131,10 @@ def is_negligible(objective: Objective, trail: Trail, value: float, size: float,
 
     Its size alone would mislead for a parameter far from zero, such as a date.
     """
+    if not size <= xtol:
+        return False
     slight = gain <= max(xtol * (trail["start_loss"] - value), trail["noise"], rounding(objective, value))
-    return size <= xtol and (slight or size <= 4 * objective.eps)
+    return slight or size <= 4 * objective.eps
 
 
 def noise_ceiling(trail: Trail, value: float) -> float:
@@ -188,7 +190,7 @@ def extend_trail(
     new["drift"] += sizes[1]
     if new["drift"] > 0.5:
         magnitude = after.x.abs()
-        if sizes[1] > 0.5:
+        if sizes[1] > 3:
             typical, precise = trail["floors"].unbind()
             new["floors"] = torch.stack([typical, torch.maximum(precise, ZERO_SHARE * magnitude)])
         new["scales"], new["drift"] = magnitude + new["floors"], 0.0

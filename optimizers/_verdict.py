@@ -163,7 +163,7 @@ class _Examination:
         return True
 
     def _is_spent(self, survey: Survey) -> bool:
-        """Whether little is left to gain, which is all that can be asked where some curvature is too weak to measure."""
+        """Whether little is left to gain: all that can be asked where some curvature is too weak to measure."""
         value, eps = abs(self.point.value), self.objective.eps
         return survey.gain <= max(0.02 * value, 10 * self.noise, 1e-11 * self.fall) or survey.size <= 30 * eps
 
@@ -197,9 +197,7 @@ class _Examination:
         if self.blocked:
             cause = f"Steps downhill fail ({self.objective.failure}). Use bounds to keep out of that region."
         elif not survey.linear:
-            cause = (
-                "The gradient jumps here. Look for a kink or a jump in the loss, or tighten the solver's tolerances."
-            )
+            cause = "The gradient jumps here. Look for a kink or jump in the loss, or tighten the solver's tolerances."
         elif not (survey.convex or survey.saddle):
             cause = "The valley is too narrow to resolve. Use float64 and tight tolerances, or fix a parameter."
         else:

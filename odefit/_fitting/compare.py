@@ -79,7 +79,7 @@ def compare(
 ) -> Comparison:
     """Fit with each optimizer from the same start and random state, under the same limits.
 
-    Each entry first runs one untimed iteration, so that compiling and importing are charged to none. An entry that
+    Each entry first makes a few untimed evaluations, so that compiling and importing are charged to none. An entry that
     raises is recorded as failed and the rest go on; if all do, the first error is raised. Ctrl-C ends the whole
     comparison and returns what has been done. Modules are left as they were.
 
@@ -114,7 +114,7 @@ def compare(
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", message="The loss does not depend on")  # the timed run says it
                 for stage in stages:
-                    result = run(stage, data=options.get("data"), max_iter=1, progress=False)
+                    result = run(stage, data=options.get("data"), max_iter=1, max_evals=4, progress=False)
                     if result.status == Status.INTERRUPTED:
                         break
             results[name] = result if result.status == Status.INTERRUPTED else run(optimizer, **options)

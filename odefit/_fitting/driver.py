@@ -161,6 +161,8 @@ class Driver:
         except BaseException:
             objective.best, objective.minibatch = best, sampled
             raise
+        if objective.best is None or point.value <= objective.best.value or objective.best.known_gradient is None:
+            objective.best = point
         self.position = Position(here.stage + 1, 0, here.iteration, point, None)
 
     def _commit(self, point: Point, state: State) -> None:

@@ -54,6 +54,16 @@ class Budget:
         self.evals += 1
 
 
+@dataclasses.dataclass
+class _Opening:
+    """What is gathered while the start is evaluated, to check it."""
+
+    needs_residuals: bool
+    used: set[int] = dataclasses.field(default_factory=set)  # the free leaves that the loss depends on
+    outputs: list[Any] = dataclasses.field(default_factory=list)
+    error: SolveError | None = None
+
+
 class LossObjective(Objective):
     """Calls `loss(params, *batch)`, on the current batch if `minibatch` is set and else summed over all of them."""
 
@@ -67,12 +77,9 @@ class LossObjective(Objective):
         self.budget = Budget(began=time.perf_counter())
         # Squares of a float32 gradient can overflow or vanish, so its norm is summed in float64 where there is one.
         self._wide = torch.float64 if layout.dtype == torch.float32 and layout.device.type != "mps" else None
-        self._error: SolveError | None = None
         # The latest residuals with their graph, what they were computed from, and its derivative by the flat tensor.
         self._graph: tuple[list[Tensor], list[Tensor], Tensor | None] | None = None
-        # Set only while the start is evaluated: which free leaves the loss has depended on.
-        self._used: set[int] | None = None
-        self._needs_residuals = False
+        self._opening: _Opening | None = None
 
     def name(self, index: int) -> str:
         return self.layout.name(index)
@@ -126,7 +133,8 @@ class LossObjective(Objective):
 
     def _fail(self, error: SolveError) -> None:
         self.failure = f"a solve failed: {str(error).rstrip('.')}"
-        self._error = error if self._used is not None else None  # later, its traceback would only hold memory
+        if self._opening is not None:
+            self._opening.error = error
 
     def _sweep(
         self,
@@ -153,12 +161,13 @@ class LossObjective(Objective):
         if isinstance(output, tuple) and output:
             output, extras = output[0], output[1:]
         loss = self._scalar(output, need)
-        starting = self._used is not None
+        opening = self._opening
         parts: tuple[Tensor | None, ...] = ()
-        if need == "gradient" or (starting and need == "residuals"):
+        if need == "gradient" or (opening is not None and need == "residuals"):
             parts = jacobian.gradients(loss, inputs, keep=need == "residuals")
-        if self._used is not None:
-            self._used.update(index for index, part in enumerate(parts) if part is not None)
+        if opening is not None:
+            opening.outputs.append(_detached(output))
+            opening.used.update(index for index, part in enumerate(parts) if part is not None)
             self.eps = max(self.eps, torch.finfo(loss.dtype).eps)
         if need == "residuals":
             vectors.append(output.vector if isinstance(output, Residuals) else loss.reshape(1))
@@ -188,7 +197,8 @@ class LossObjective(Objective):
                 f"not {type(output).__name__}."
             )
         # Later on, a scalar in place of residuals can be the loss's way to report a failure.
-        if (need == "residuals" or self._needs_residuals) and math.isfinite(loss.item()):
+        wanted = need == "residuals" or (self._opening is not None and self._opening.needs_residuals)
+        if wanted and math.isfinite(loss.item()):
             raise TypeError(
                 "Levenberg-Marquardt needs the residuals, but the loss returned a scalar. Return "
                 'odefit.Residuals(predicted, observed) instead, or use optimizer="bfgs".'
@@ -220,18 +230,21 @@ class LossObjective(Objective):
         Args:
             needs_residuals: Whether any stage will, so that a scalar loss is refused now and not hours later.
         """
-        self._used, self._needs_residuals = set(), needs_residuals
+        self._opening = opening = _Opening(needs_residuals)
         self.budget.evals += 1
         point = self.compute(self.layout.start, need)
-        used, self._used, self._needs_residuals = self._used, None, False
+        self._opening = None
         if point is None:
-            raise FitError(f"The loss cannot be evaluated at the start, as {self.failure}.") from self._error
+            raise FitError(f"The loss cannot be evaluated at the start, as {self.failure}.") from opening.error
         self.read(point)
         if not math.isfinite(point.value):
             raise FitError(
                 f"The loss is {point.value} at the start. Choose another start, or look for NaN in the data "
                 "(odefit.Residuals skips missing observations) and for a log, root or division in the loss."
             )
+        exact = point.value == 0 and not self.minibatch
+        if exact and all(isinstance(output, Residuals) and not output.count for output in opening.outputs):
+            raise ValueError("There is nothing to fit: every observation is missing (NaN), or there are none.")
         if point.failed:
             bad = (~point.gradient.isfinite()).nonzero()[:, 0].tolist()
             names = [self.name(index) for index in bad[:6]] + [""] * len(bad[6:])
@@ -239,13 +252,13 @@ class LossObjective(Objective):
                 f"The gradient is {'NaN or infinite for ' + summarize(names) if bad else 'too large'} at the start. "
                 "Look for a root, power, log or norm at zero, or a NaN in the unused branch of a torch.where."
             )
-        if need != "value" and not used:
+        if need != "value" and not opening.used:
             raise ValueError(
                 "The loss does not depend on the parameters. Compute it from its first argument with torch "
                 "operations only: .item(), float(), .detach(), NumPy and torch.no_grad() all cut the gradient. To fit "
                 'a Module, pass the Module itself. For a loss with no gradient, use optimizer="scipy:Nelder-Mead".'
             )
-        if need != "value" and (unused := [leaf.name for leaf in self.layout.free if leaf.index not in used]):
+        if need != "value" and (unused := [leaf.name for leaf in self.layout.free if leaf.index not in opening.used]):
             warn(
                 f"The loss does not depend on {summarize(unused)}, which will not be fitted. Check for a misspelt name "
                 "or a detached value, or mark it Param(..., fixed=True)."

@@ -118,7 +118,8 @@ def test_compare_gives_each_the_same_start_and_limits_and_survives_a_failure():
 def test_compare_leaves_a_module_as_it_was_and_repeats_the_random_state():
     model = nn.Sequential(nn.Linear(1, 3), nn.BatchNorm1d(3), nn.Dropout(0.5))
     before = copy.deepcopy(model.state_dict())
-    results = odefit.compare(lambda m: m(T.float()[:, None]).sum(), model, dict(a="adam", b="adam"), max_iter=5).results
+    optimizers = {"a": "adam", "b": "adam"}
+    results = odefit.compare(lambda m: m(T.float()[:, None]).sum(), model, optimizers, max_iter=5).results
     assert results["a"].history.loss == results["b"].history.loss
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
 
@@ -144,9 +145,9 @@ def test_ctrl_c_ends_the_comparison():
     [
         ("bfgs", {}, "list"),
         (["bfgs", "newton"], {}, "newton"),
-        (["bfgs"], dict(maxiter=3), "maxiter"),
-        (["bfgs", "adam"], dict(max_iter=-1), "max_iter"),
-        (["bfgs"], dict(checkpoint="fit.pt"), "checkpoint"),
+        (["bfgs"], {"maxiter": 3}, "maxiter"),
+        (["bfgs", "adam"], {"max_iter": -1}, "max_iter"),
+        (["bfgs"], {"checkpoint": "fit.pt"}, "checkpoint"),
     ],
 )
 def test_compare_raises_on_misuse(optimizers, options, words):

@@ -55,10 +55,10 @@ def assert_same(found, expected):
 @pytest.mark.parametrize(
     "ending",
     [
-        *(dict(max_iter=count) for count in (0, 2, 3, 7, 9, 13, 15, 17)),
-        dict(max_evals=12),
-        dict(callback=lambda state: state.iteration == 5),
-        *(dict(fail_at=call, error=KeyboardInterrupt) for call in (4, 10, 17)),
+        *({"max_iter": count} for count in (0, 2, 3, 7, 9, 13, 15, 17)),
+        {"max_evals": 12},
+        {"callback": lambda state: state.iteration == 5},
+        *({"fail_at": call, "error": KeyboardInterrupt} for call in (4, 10, 17)),
     ],
     ids=str,
 )
@@ -92,7 +92,7 @@ def test_continues_after_the_process_was_killed(tmp_path):
 @pytest.mark.parametrize("optimizer", ["bfgs", LBFGS(2), "lm"])
 def test_one_iteration_at_a_time_to_the_end_and_past_it(optimizer, tmp_path):
     def run(**options):
-        start = dict(a=Param(3.0, 0.1, 5, scale="log"), b=Param([0.5, 2.0], lower=0.3))
+        start = {"a": Param(3.0, 0.1, 5, scale="log"), "b": Param([0.5, 2.0], lower=0.3)}
         return odefit.fit(
             lambda p: odefit.Residuals([p["a"] - 2, *(p["a"] * p["b"].sin() - 0.1)]), start, optimizer, **options
         )
@@ -106,7 +106,7 @@ def test_one_iteration_at_a_time_to_the_end_and_past_it(optimizer, tmp_path):
 
 def test_limits_count_from_the_first_start(tmp_path):
     first = odefit.fit(rosenbrock, START, max_iter=5, checkpoint=tmp_path / "fit.pt")
-    for limit in (dict(max_iter=5), dict(max_evals=first.evals), dict(max_time=first.history.elapsed[-1])):
+    for limit in ({"max_iter": 5}, {"max_evals": first.evals}, {"max_time": first.history.elapsed[-1]}):
         again = odefit.fit(rosenbrock, START, checkpoint=tmp_path / "fit.pt", **limit)
         assert (again.status, again.iterations, again.loss) == (*limit, 5, first.loss)
 
@@ -123,17 +123,17 @@ def test_early_stopping_keeps_its_count(tmp_path):
 @pytest.mark.parametrize(
     ("change", "words"),
     [
-        (dict(params=START * 2), "other parameters"),
-        (dict(params=torch.tensor(START)), "other parameters.*float32"),
-        (dict(params=[0.0, 0.0]), "other starting parameters"),
-        (dict(params=Param(START, lower=-5)), "other bounds"),
-        (dict(optimizer="lbfgs"), "other optimizers"),
-        (dict(optimizer=BFGS(initial_stepnorm=0.1)), "other optimizers"),
-        (dict(loss=lambda x: 1.000001 * rosenbrock(x)), "no longer reproduces"),
+        ({"params": START * 2}, "other parameters"),
+        ({"params": torch.tensor(START)}, "other parameters.*float32"),
+        ({"params": [0.0, 0.0]}, "other starting parameters"),
+        ({"params": Param(START, lower=-5)}, "other bounds"),
+        ({"optimizer": "lbfgs"}, "other optimizers"),
+        ({"optimizer": BFGS(initial_stepnorm=0.1)}, "other optimizers"),
+        ({"loss": lambda x: 1.000001 * rosenbrock(x)}, "no longer reproduces"),
     ],
 )
 def test_a_file_from_another_fit_is_refused_and_left_intact(change, words, tmp_path):
-    same = dict(loss=rosenbrock, params=START, checkpoint=tmp_path / "fit.pt")
+    same = {"loss": rosenbrock, "params": START, "checkpoint": tmp_path / "fit.pt"}
     odefit.fit(**same, max_iter=3)
     before = same["checkpoint"].read_bytes()
     with pytest.raises(ValueError, match=words):

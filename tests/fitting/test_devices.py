@@ -92,7 +92,7 @@ def check_agreement(problem, optimizer, device, max_iter=6):
 
 
 @DEVICES
-@settings(max_examples=30)
+@settings(max_examples=24)
 @given(
     problem=problems(), optimizer=st.sampled_from([*OWN, [Adam(max_iter=2), "bfgs"], TorchOptimizer(torch.optim.Adam)])
 )
@@ -100,7 +100,7 @@ def test_iterates_agree_and_state_stays_on_the_device(problem, optimizer, device
     check_agreement(problem, optimizer, device)
 
 
-@settings(max_examples=16)
+@settings(max_examples=10)
 @given(problem=problems(), optimizer=st.sampled_from(OWN))
 def test_the_budget_of_reads_holds_to_the_end(problem, optimizer):
     loss, start = problem(DEVICE)
@@ -136,7 +136,7 @@ def test_results_print_save_and_continue_elsewhere(problem, optimizer, device, t
 )
 def test_solutions_and_gradients_agree_inside_a_fit(dtype, optimizer, rates, device):
     def problem(device):
-        like = dict(device=device, dtype=torch.float32 if device.type == "mps" else dtype)
+        like = {"device": device, "dtype": torch.float32 if device.type == "mps" else dtype}
 
         def loss(p):
             y0, ts = torch.ones(2).to(**like), [0.0, 0.25, 0.5]

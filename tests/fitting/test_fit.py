@@ -41,12 +41,13 @@ def line(p, x, y):
         (lambda p: p["a"] + p["b"].sqrt().sum(), odefit.FitError, r"gradient.*b\[1\]"),
         (lambda p: p["a"] + p["b"].log().sum(), odefit.FitError, "-inf at the start"),
         (lambda p: math.nan, odefit.FitError, "nan at the start"),
+        (lambda p: Residuals(p["a"] * p["b"], [None, None]), ValueError, "every observation is missing"),
         (3.0, TypeError, "loss must be a function"),
     ],
 )
 def test_a_bad_loss(loss, error, words):
     with pytest.raises(error, match=words):
-        odefit.fit(loss, dict(a=1.0, b=[1.0, 0.0]))
+        odefit.fit(loss, {"a": 1.0, "b": [1.0, 0.0]})
 
 
 def test_a_failed_solve_at_the_start_is_a_fit_error():
@@ -61,7 +62,7 @@ def test_a_failed_solve_at_the_start_is_a_fit_error():
 @pytest.mark.parametrize("optimizer", ["bfgs", "lm"])
 def test_unused_parameters_are_named_and_left_alone(optimizer):
     with pytest.warns(odefit.OdefitWarning, match="on spare, ") as caught:
-        result = odefit.fit(lambda p: Residuals([p["used"] - 2, p["used"] - 4]), dict(used=1.0, spare=5.0), optimizer)
+        result = odefit.fit(lambda p: Residuals([p["used"] - 2, p["used"] - 4]), {"used": 1.0, "spare": 5.0}, optimizer)
     assert [each.filename for each in caught] == [__file__]
     assert result.success
     assert (result.params["used"].item(), result.params["spare"].item()) == (pytest.approx(3), 5)
@@ -70,20 +71,20 @@ def test_unused_parameters_are_named_and_left_alone(optimizer):
 @pytest.mark.parametrize(
     ("options", "error", "words"),
     [
-        (dict(optimizer="newton"), ValueError, "newton.*adam.*bfgs.*lbfgs.*lm.*scipy"),
-        (dict(optimizer=[]), ValueError, "empty"),
-        (dict(optimizer=Adam), TypeError, r"Adam\(\)"),
-        (dict(optimizer=torch.optim.SGD), TypeError, "TorchOptimizer"),
-        (dict(max_iter=-1), ValueError, "max_iter"),
-        (dict(max_evals=1e3), TypeError, "max_evals"),
-        (dict(max_time=math.nan), ValueError, "max_time"),
-        (dict(callback=[print, 3]), TypeError, "callback"),
-        (dict(optimizer="adam", epochs=2), ValueError, "data"),
-        (dict(epochs=2, data=[1]), ValueError, "first-order"),
-        (dict(data=iter([1])), TypeError, "only once"),
-        (dict(data=X), TypeError, "batches"),
-        (dict(data=[]), ValueError, "no batches"),
-        (dict(checkpoint="no/such/folder/fit.pt"), ValueError, "folder"),
+        ({"optimizer": "newton"}, ValueError, "newton.*adam.*bfgs.*lbfgs.*lm.*scipy"),
+        ({"optimizer": []}, ValueError, "empty"),
+        ({"optimizer": Adam}, TypeError, r"Adam\(\)"),
+        ({"optimizer": torch.optim.SGD}, TypeError, "TorchOptimizer"),
+        ({"max_iter": -1}, ValueError, "max_iter"),
+        ({"max_evals": 1e3}, TypeError, "max_evals"),
+        ({"max_time": math.nan}, ValueError, "max_time"),
+        ({"callback": [print, 3]}, TypeError, "callback"),
+        ({"optimizer": "adam", "epochs": 2}, ValueError, "data"),
+        ({"epochs": 2, "data": [1]}, ValueError, "first-order"),
+        ({"data": iter([1])}, TypeError, "only once"),
+        ({"data": X}, TypeError, "batches"),
+        ({"data": []}, ValueError, "no batches"),
+        ({"checkpoint": "no/such/folder/fit.pt"}, ValueError, "folder"),
     ],
 )
 def test_bad_options(options, error, words):
@@ -99,19 +100,19 @@ def test_names_in_any_case(given, name):
 @pytest.mark.parametrize(
     ("optimizer", "options", "status", "iterations"),
     [
-        ("bfgs", dict(max_iter=0), "max_iter", 0),
-        ("bfgs", dict(max_iter=3), "max_iter", 3),
-        (BFGS(max_iter=3), dict(max_iter=9), "max_iter", 3),
+        ("bfgs", {"max_iter": 0}, "max_iter", 0),
+        ("bfgs", {"max_iter": 3}, "max_iter", 3),
+        (BFGS(max_iter=3), {"max_iter": 9}, "max_iter", 3),
         ("adam", {}, "completed", 1000),
-        ("adam", dict(max_iter=5), "completed", 5),
-        ("adam", dict(max_evals=1100), "max_evals", 1099),
-        (Adam(max_iter=5), dict(max_iter=5), "completed", 5),
-        (Adam(max_iter=9), dict(max_iter=5), "max_iter", 5),
-        ([Adam(max_iter=9), "bfgs"], dict(max_iter=9), "max_iter", 9),
-        ([Adam(max_iter=9), "bfgs"], dict(max_iter=12), "max_iter", 12),
-        ([Adam(max_iter=9), "bfgs"], dict(max_evals=10), "max_evals", 9),
+        ("adam", {"max_iter": 5}, "completed", 5),
+        ("adam", {"max_evals": 1100}, "max_evals", 1099),
+        (Adam(max_iter=5), {"max_iter": 5}, "completed", 5),
+        (Adam(max_iter=9), {"max_iter": 5}, "max_iter", 5),
+        ([Adam(max_iter=9), "bfgs"], {"max_iter": 9}, "max_iter", 9),
+        ([Adam(max_iter=9), "bfgs"], {"max_iter": 12}, "max_iter", 12),
+        ([Adam(max_iter=9), "bfgs"], {"max_evals": 10}, "max_evals", 9),
         ([BFGS(max_iter=2), Adam(max_iter=3)], {}, "completed", 5),
-        ("bfgs", dict(max_time=0), "max_time", 0),
+        ("bfgs", {"max_time": 0}, "max_time", 0),
     ],
 )
 def test_limits(optimizer, options, status, iterations):
@@ -144,6 +145,11 @@ def test_stages_go_on_from_the_best_point():
 def test_only_a_boolean_ends_the_whole_fit(answer, stops):
     result = odefit.fit(rosenbrock, START, [Adam(max_iter=2), "bfgs"], callback=lambda state: answer)
     assert (result.status, result.iterations == 1) == ("stopped" if stops else "converged", stops)
+
+
+def test_a_stage_with_gradients_can_follow_one_without():
+    stages = ["scipy:Nelder-Mead", "scipy:BFGS", "lbfgs"]
+    assert odefit.fit(lambda x: (x - 1).square().sum(), [1.0, 1.0], stages).status == "converged"
 
 
 def test_kept_states_stay_valid():
@@ -295,7 +301,7 @@ def test_sciml_train_runs_adam_then_bfgs():
 def test_sciml_train_bounds():
     result = odefit.sciml_train(rosenbrock, START, "bfgs", lower_bounds=-2, upper_bounds=[0.5, 2])
     assert result.minimizer.tolist() == [0.5, pytest.approx(0.25)]
-    result = odefit.sciml_train(lambda p: p["a"] + p["b"] ** 2, dict(a=2, b=2), lower_bounds=dict(a=1))
+    result = odefit.sciml_train(lambda p: p["a"] + p["b"] ** 2, {"a": 2, "b": 2}, lower_bounds={"a": 1})
     assert (result.minimizer["a"], result.minimum) == (1, pytest.approx(1))
     with pytest.raises(ValueError, match="'c'"):
-        odefit.sciml_train(lambda p: p["a"], dict(a=2), lower_bounds=dict(c=1))
+        odefit.sciml_train(lambda p: p["a"], {"a": 2}, lower_bounds={"c": 1})

@@ -142,7 +142,7 @@ def test_log_scale_bounds_are_met_exactly_and_never_crossed(optimizer, dtype):
 
 @FOUR
 def test_leaves_a_bound_that_it_starts_on(optimizer):
-    start = dict(a=Param(0.0, lower=0), b=Param(5.0, upper=5), held=Param(2.0, 2.0, 2.0))
+    start = {"a": Param(0.0, lower=0), "b": Param(5.0, upper=5), "held": Param(2.0, 2.0, 2.0)}
     result = odefit.fit(lambda p: Residuals([p["a"] - 1, p["b"] - p["a"], p["held"]]), start, optimizer)
     assert result.success
     assert [value.item() for value in result.params.values()] == pytest.approx([1, 1, 2], abs=1e-3)

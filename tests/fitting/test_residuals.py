@@ -94,7 +94,8 @@ def test_the_jacobian_is_exact_whatever_the_backward_pass(exp):
     result = odefit.fit(loss, [1.0, 1.0], "lm", callback=states.append)
     a, k = states[0].params
     expected = torch.stack([(-k * T).exp(), T - a * T * (-k * T).exp()], dim=1)
-    torch.testing.assert_close(states[0].optimizer_state["jacobian"], expected)
+    triangle = states[0].optimizer_state["jacobian"]  # R of its QR factors
+    torch.testing.assert_close(triangle.T @ triangle, expected.T @ expected)
     assert result.params.tolist() == pytest.approx([2, 0.7])
 
 

@@ -35,7 +35,7 @@ def test_needs_no_more_evaluations_than_scipy(optimizer):
 @pytest.mark.parametrize("name", ["bard", "watson", "jennrich_sampson"])
 def test_lm_finds_the_parameters_that_minpack_does(name):
     problem = CLASSICS[name]
-    tight = dict(xtol=1e-14, ftol=1e-14, gtol=1e-14)
+    tight = {"xtol": 1e-14, "ftol": 1e-14, "gtol": 1e-14}
     expected = least_squares(lambda x: problem.residuals(torch.tensor(x)).numpy(), problem.start, method="lm", **tight)
     result = odefit.fit(lambda x: odefit.Residuals(problem.residuals(x)), problem.start, "lm")
     np.testing.assert_allclose(result.params, expected.x, rtol=1e-4)

@@ -2,6 +2,7 @@
 
 import ast
 import math
+from itertools import pairwise
 from pathlib import Path
 
 import pytest
@@ -48,11 +49,11 @@ def decay(iteration):
 @pytest.mark.parametrize(
     ("ours", "theirs"),
     [
-        (Adam(0.05), dict(lr=0.05)),
-        (Adam(0.02, betas=(0.8, 0.9), eps=0.1), dict(lr=0.02, betas=(0.8, 0.9), eps=0.1)),
-        (Adam(0.05, clip_norm=3.0), dict(lr=0.05, clip=3.0)),
-        (Adam(decay), dict(schedule=decay)),
-        (TorchOptimizer(torch.optim.Adam, lr=decay), dict(schedule=decay)),
+        (Adam(0.05), {"lr": 0.05}),
+        (Adam(0.02, betas=(0.8, 0.9), eps=0.1), {"lr": 0.02, "betas": (0.8, 0.9), "eps": 0.1}),
+        (Adam(0.05, clip_norm=3.0), {"lr": 0.05, "clip": 3.0}),
+        (Adam(decay), {"schedule": decay}),
+        (TorchOptimizer(torch.optim.Adam, lr=decay), {"schedule": decay}),
     ],
 )
 def test_adam_takes_torchs_steps(ours, theirs):
@@ -62,10 +63,10 @@ def test_adam_takes_torchs_steps(ours, theirs):
 @pytest.mark.parametrize(
     ("kind", "options"),
     [
-        (torch.optim.SGD, dict(lr=1e-4, momentum=0.9)),
-        (torch.optim.AdamW, dict(lr=0.01)),
+        (torch.optim.SGD, {"lr": 1e-4, "momentum": 0.9}),
+        (torch.optim.AdamW, {"lr": 0.01}),
         (torch.optim.Rprop, {}),
-        (torch.optim.LBFGS, dict(line_search_fn="strong_wolfe", max_eval=5)),
+        (torch.optim.LBFGS, {"line_search_fn": "strong_wolfe", "max_eval": 5}),
     ],
 )
 def test_a_torch_optimizer_takes_its_own_steps(kind, options):
@@ -88,6 +89,15 @@ def test_first_order_methods_back_off_from_a_failed_trial(optimizer):
     assert min(seen) < 0
     assert all(map(math.isfinite, result.history.loss))
     assert result.params.item() == pytest.approx(0.1, abs=0.03)
+
+
+@pytest.mark.parametrize(
+    "optimizer", [Adam(0.05), TorchOptimizer(torch.optim.SGD, lr=0.01, momentum=0.98)], ids=["adam", "sgd"]
+)
+def test_momentum_does_not_pin_a_fit_to_a_cliff_behind_the_minimum(optimizer):
+    result = odefit.fit(lambda x: (x - 1) ** 2 if x < 1.001 else math.nan, -1.0, optimizer, max_iter=300)
+    assert result.status == "completed"
+    assert result.params.item() == pytest.approx(1, abs=1e-3)
 
 
 def test_adam_survives_a_gradient_whose_square_overflows():
@@ -118,7 +128,7 @@ def test_the_inverse_hessian_meets_the_secant_equation():
 def test_lbfgs_steps_along_the_dense_formula_of_its_latest_pairs():
     states = []
     odefit.fit(rosenbrock, START, LBFGS(history=3), max_iter=16, callback=states.append)
-    for state, following in zip(states[2:], states[3:], strict=False):
+    for state, following in pairwise(states[2:]):
         kept = state.optimizer_state
         assert len(kept["steps"]) == 3
         matrix = torch.diag(kept["diagonal"])
@@ -133,7 +143,7 @@ def test_lbfgs_steps_along_the_dense_formula_of_its_latest_pairs():
 def test_accepted_steps_meet_the_strong_wolfe_conditions(optimizer):
     states = []
     odefit.fit(rosenbrock, START, optimizer, max_iter=20, callback=states.append)
-    for before, after in zip(states, states[1:], strict=False):  # noqa: RUF007
+    for before, after in pairwise(states):
         step = after.params - before.params
         first, last = (
             torch.autograd.functional.jacobian(rosenbrock, each.params).dot(step) for each in (before, after)
