@@ -7,9 +7,8 @@ by replaying the answers that it was given.
 import math
 from abc import abstractmethod
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass
-from typing import NoReturn
+from typing import Any, NoReturn, TypeVar
 
 import torch
 from torch import Tensor
@@ -20,6 +19,7 @@ from ._survey import narrowest
 from ._trail import Trail, begin_trail, default_xtol, moved_to, rounding, scales
 from ._verdict import examine
 
+Answer = TypeVar("Answer")
 MAX_RUNS = 20
 MAX_HESSIAN = 2_000  # a Hessian from differences takes this many evaluations an iteration
 
@@ -37,8 +37,15 @@ class Oracle:
         self.answers: list[tuple[float, Tensor | None]] = list(state["answers"][: state["answered"]])
         self.asked = self.iterations = self.since_iteration = 0
         self.lowest: tuple[Tensor, float, Tensor | None] = self.start, state["value"], state["gradient"]
-        self.latest = self.lowest
+        self.latest, self.in_user_code = self.lowest, False
         self.reach = scales(state["trail"], self.start)[0]
+
+    def _call_back(self, function: Callable[..., Answer], *arguments: Any) -> Answer:
+        self.in_user_code = True  # and it stays so if this raises
+        with torch.enable_grad():  # torchmin turns it off
+            answer = function(*arguments)
+        self.in_user_code = False
+        return answer
 
     def _answer(self, x: Tensor) -> tuple[float, Tensor | None]:
         if not bool(x.isfinite().all()) or self.since_iteration > 1000 + 100 * len(x):
@@ -50,7 +57,7 @@ class Oracle:
         if self.asked < len(self.answers):
             value, gradient = self.answers[self.asked]
         else:
-            point = self.objective.visit(x, self.need)
+            point = self._call_back(self.objective.visit, x, self.need)
             value, gradient = (math.inf, None) if point is None else (point.value, point.known_gradient)
             if self.objective.resumable:
                 self.answers.append((value, gradient))
@@ -108,7 +115,7 @@ class Oracle:
         self.iterations, self.since_iteration = self.iterations + 1, 0
         if self.iterations > self.state["iterations"] and self.objective.best is not None:
             progress = {"answers": self.answers, "answered": len(self.answers), "iterations": self.iterations}
-            self.commit(self.objective.best, self.state | progress)
+            self._call_back(self.commit, self.objective.best, self.state | progress)
 
 
 @dataclass(frozen=True)
@@ -138,9 +145,18 @@ class External(Optimizer):
     def _run(
         self, objective: Objective, point: Point, state: State, commit: Callable[[Point, State], None]
     ) -> NoReturn:
+        complaint = ""
         while state["runs"] < MAX_RUNS:
-            with suppress(Breakdown):
-                self._minimize(Oracle(objective, state, self._need, commit))
+            oracle = Oracle(objective, state, self._need, commit)
+            try:
+                self._minimize(oracle)
+            except Breakdown:
+                pass
+            except (RuntimeError, ValueError, ArithmeticError) as error:
+                # An error from the user's code, or from a bad option before any work, is theirs to see.
+                if oracle.in_user_code or not oracle.asked:
+                    raise
+                complaint = f" It last raised: {error}"
             point = objective.best or point
             trail = moved_to(state["trail"], point)
             if self._need == "value":
@@ -151,7 +167,7 @@ class External(Optimizer):
             state = self._begin(point, trail, state["runs"] + 1)
             commit(point, state)
         raise Finished(
-            Status.STALLED, f'{self.name} stopped short of a minimum {MAX_RUNS} times. Try "bfgs", "lbfgs" or "lm".'
+            Status.STALLED, f'{self.name} stopped short of a minimum {MAX_RUNS} times. Try "bfgs" or "lm".{complaint}'
         )
 
 

@@ -61,7 +61,9 @@ class LevenbergMarquardt(Stepper):
         near = trail["consistent"] and trail["last_reach"] < 0.1
         proven = near and state["regular"] and lower_point_seen(objective, point, trail) is None
         negligible = partial(is_negligible, objective, trail, point.value, state["size"], state["gain"])
-        if proven and negligible(enough):
+        # A sum of squares has no lower to go than zero, however many ways there are to get there.
+        exact = point.value <= min(2 * state["gain"], objective.eps * trail["start_loss"])
+        if (proven or exact) and negligible(enough):
             raise small_step(state["size"], enough)
         if negligible(xtol * trail["strictness"]) or trail["quiet"] >= 5:
             return self._restart(objective, point, state, xtol, settled=trail["quiet"] < 5)

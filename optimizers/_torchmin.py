@@ -1,14 +1,14 @@
 """The minimisers of pytorch-minimize."""
 
+import warnings
 from dataclasses import dataclass, field
 from functools import cache, partial
 from types import SimpleNamespace
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from ._external import Breakdown, External, Oracle
+from ._external import External, Oracle
 
 WITH_PRODUCTS = ("newton-cg", "trust-ncg")
 WITH_HESSIAN = ("newton-exact", "dogleg", "trust-exact")
@@ -54,29 +54,23 @@ class Torchmin(External):
             self._check_hessian(size)
 
     def _minimize(self, oracle: Oracle) -> None:
-        from torchmin import minimize
-
+        tolerance = 1e-2 * oracle.objective.eps**0.5
+        options = ({"xtol": 0.0, "gtd_tol": 0.0} if self.method in ("bfgs", "l-bfgs") else {}) | self.options
         # trust-exact calls LAPACK through NumPy, so it alone has to run on the host.
         start = oracle.start.cpu() if self.method == "trust-exact" else oracle.start
-        function = _function_class()(oracle, self.method)
-        tolerance = 1e-2 * oracle.objective.eps**0.5
-        options = dict(self.options)
-        if self.method in ("bfgs", "l-bfgs"):
-            options = {"xtol": 0.0, "gtd_tol": 0.0} | options
-        try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", message=r"`?torch\.(jit\.script|triangular_solve)`? is deprecated")
+            from torchmin import minimize
+
             minimize(
-                function,
+                _function_class()(oracle, self.method),
                 start.clone(),
                 self.method,
                 max_iter=10**9,
                 tol=tolerance,
                 options=options,
-                callback=lambda x: function.ask(oracle.iterate),
+                callback=lambda x: oracle.iterate(),
             )
-        except (torch.linalg.LinAlgError, ZeroDivisionError) as error:  # type: ignore[attr-defined]
-            if function.in_loss:
-                raise
-            raise Breakdown from error
 
 
 @cache
@@ -89,15 +83,11 @@ def _function_class() -> Any:
         nfev = 0
 
         def __init__(self, oracle: Oracle, method: str) -> None:
-            self.oracle, self.method, self.in_loss = oracle, method, False
+            self.oracle, self.method = oracle, method
             self._hessp, self._hess = method in WITH_PRODUCTS, method in WITH_HESSIAN
 
         def ask(self, question: Any, *tensors: Tensor) -> Any:
-            self.in_loss = True
-            with torch.enable_grad():  # torchmin turns it off
-                answer = question(*(tensor.detach().to(self.oracle.start.device, copy=True) for tensor in tensors))
-            self.in_loss = False
-            return answer
+            return question(*(tensor.detach().to(self.oracle.start.device, copy=True) for tensor in tensors))
 
         def dir_evaluate(self, x: Tensor, step: float, direction: Tensor) -> tuple[float, Tensor]:
             value, gradient = self.ask(self.oracle.value_and_gradient, x + step * direction)

@@ -138,6 +138,13 @@ def test_continues_bit_for_bit(optimizer, tmp_path):
     assert_one_point(resumed)
 
 
+@pytest.mark.parametrize("optimizer", ["scipy:Powell", "scipy:trust-exact", "torchmin:newton-cg", "torchmin:l-bfgs"])
+def test_a_library_that_breaks_down_on_an_unbounded_loss_claims_no_success(optimizer):
+    result = odefit.fit(lambda x: x.sum(), [1.0, 1.0], optimizer, max_evals=2500)
+    assert not result.success
+    assert -math.inf < result.loss < 2
+
+
 def test_derivative_free_methods_take_a_loss_with_no_gradient():
     result = odefit.fit(lambda x: float(abs(x.numpy() - [1, 2]).sum()), [0.3, 0.4], "scipy:nelder-mead")
     assert result.success
