@@ -63,7 +63,7 @@ def odeint(
         torch.Size([2, 3])
     """
     tolerances = {"rtol": rtol}, {"atol": atol}
-    return _integrate(func, y0, t, *tolerances, method, options, event_fn, sensitivity, None, engine)
+    return _untraced(func, y0, t, *tolerances, method, options, event_fn, sensitivity, None, engine)
 
 
 def odeint_adjoint(
@@ -119,11 +119,16 @@ def odeint_adjoint(
         warn(f"The gradient retraces the forward steps, with no solve of its own, so remove {' and '.join(idle)}.")
     rtols = {"rtol": rtol} | ({} if adjoint_rtol is None else {"adjoint_rtol": adjoint_rtol})
     atols = {"atol": atol} | ({} if adjoint_atol is None else {"adjoint_atol": adjoint_atol})
-    return _integrate(func, y0, t, rtols, atols, method, options, event_fn, "adjoint", checkpoints, engine)
+    return _untraced(func, y0, t, rtols, atols, method, options, event_fn, "adjoint", checkpoints, engine)
 
 
 def _is_same(a: Any, b: Any) -> bool:
     return a is b or (isinstance(a, str | int | float) and isinstance(b, str | int | float) and a == b)
+
+
+def _untraced(*arguments: Any) -> Any:
+    """torch.compile cannot follow the solver. As a decorator, `disable` would import dynamo along with odefit."""
+    return (torch.compiler.disable(_integrate) if torch.compiler.is_compiling() else _integrate)(*arguments)
 
 
 def _integrate(

@@ -248,6 +248,51 @@ def test_continuous_normalizing_flow(ours):
         close(likelihood(ours, engine="torch"), expected)
 
 
+class NoisyTraceFlow(nn.Module):
+    """In FFJORD's manner: it counts its calls in a buffer, and estimates the trace from one draw for each solve."""
+
+    def __init__(self):
+        super().__init__()
+        self.layer, self.probe = nn.Linear(2, 2).double(), None
+        self.register_buffer("calls", double(0.0))
+
+    def forward(self, t, state):
+        self.calls += 1
+        if self.probe is None:
+            self.probe = torch.randn_like(state[0])
+        with torch.enable_grad():
+            z = state[0].requires_grad_(True)
+            velocity = torch.tanh(self.layer(z) * (1 + t))
+            [row] = torch.autograd.grad(velocity, z, self.probe, create_graph=True)
+        return velocity, -(row * self.probe).sum(1)
+
+
+class ImageField(nn.Module):
+    """Takes the time as one more channel, activates in place and counts its calls."""
+
+    def __init__(self):
+        super().__init__()
+        self.norm, self.convolution, self.calls = nn.GroupNorm(1, 2).double(), nn.Conv2d(3, 2, 3, 1, 1).double(), 0
+
+    def forward(self, t, x):
+        self.calls += 1
+        x = nn.functional.relu(self.norm(x), inplace=True)
+        return self.convolution(torch.cat([torch.ones_like(x[:, :1]) * t, x], dim=1))
+
+
+@both
+@pytest.mark.parametrize("kind", ["ffjord", "image"])
+def test_fields_that_keep_state(ours, kind):
+    def program(solver, **arguments):
+        torch.manual_seed(0)
+        func = NoisyTraceFlow() if kind == "ffjord" else ImageField()
+        y0 = (torch.randn(3, 2).double(), double([0, 0, 0])) if kind == "ffjord" else torch.randn(3, 2, 4, 4).double()
+        ys = solver(func, y0, double([0.0, 1.0]), method="rk4", options={"step_size": 0.25}, **arguments)
+        return *ys, gradient(sum(x.square().sum() for x in ys), *func.parameters())
+
+    agree(program(ours, engine="torch"), program(torchdiffeq.odeint), 1e-10, 1e-12)
+
+
 def test_the_adjoint_is_right_where_solving_backward_drifts():
     rate = leaf(20.0)
 
@@ -268,6 +313,11 @@ def test_the_tighter_of_the_two_tolerances_holds():
     expected = outcome(torchdiffeq.odeint, **TIGHT)
     agree(outcome(odeint_adjoint, rtol=0.1, atol=0.1, adjoint_rtol=1e-9, adjoint_atol=1e-11), expected, 1e-7, 1e-7)
     agree(outcome(odeint_adjoint, rtol=1e-9, atol=1e-11, adjoint_rtol=0.1, adjoint_atol=0.1), expected, 1e-7, 1e-7)
+
+
+@both
+def test_inside_torch_compile(ours):
+    agree(outcome(torch.compile(ours, backend="eager")), outcome(torchdiffeq.odeint, **TIGHT), 1e-5, 1e-6)
 
 
 def test_second_derivatives_need_backprop():

@@ -180,6 +180,22 @@ def test_batch_norm_counts_each_stage_once(sensitivity):
     close(net[1].running_var, twin[1].running_var, 1e-10)
 
 
+def test_the_adjoint_repeats_dropouts_draws():
+    model, y0 = NeuralODE(dense().append(nn.Dropout()).double(), method="rk4", dt=0.25, engine="torch"), double([1, 2])
+
+    def loss(**options):
+        torch.manual_seed(1)
+        return model(y0, TS, **options).square().sum()
+
+    [slope] = gradient(loss(checkpoints=1), model.net[2].bias)[:1]
+    losses = []
+    with torch.no_grad():
+        for change in (1e-6, -2e-6):
+            model.net[2].bias[0] += change
+            losses.append(loss())
+    close(slope, (losses[0] - losses[1]) / 2e-6)
+
+
 class Hamiltonian(nn.Module):
     def __init__(self):
         super().__init__()
