@@ -177,6 +177,13 @@ def _tightest(field: PackedField, rtols: Mapping[str, Any], atols: Mapping[str, 
     atol = np.min(np.broadcast_arrays(*(field.tolerance(name, value) for name, value in atols.items())), axis=0)
     # solve warns of an rtol that the dtype cannot reach, which is no news if the user did not choose it.
     floor = 4 * torch.finfo(field.y0.dtype).eps
-    if all(not isinstance(value, float) or value == _RTOL or value >= floor for value in rtols.values()):
+    chosen = _least(list(rtols.values()))
+    if chosen == _RTOL or chosen >= floor:
         rtol = max(rtol, floor)
     return rtol, atol if atol.ndim else float(atol)
+
+
+def _least(value: Any) -> float:
+    if isinstance(value, tuple | list):
+        return min(map(_least, value))
+    return float(value.min() if isinstance(value, Tensor | np.ndarray) else value)

@@ -55,6 +55,8 @@ def test_defaults_in_float32_are_torchdiffeqs_and_raise_no_warning():
     close(ys[:, 0], t.sin(), 0, 5e-6)  # solve's own default misses by 1e-4
     with pytest.warns(odefit.OdefitWarning, match="rtol=1e-09"):
         odeint(lambda t, y: -y, torch.ones(1), t, rtol=1e-9)
+    with pytest.warns(odefit.OdefitWarning, match="beyond what torch.float32 can reach"):
+        odeint(lambda t, y: (-y[0], -y[1]), (torch.ones(1), torch.ones(2)), t, rtol=(1e-3, 1e-9))
 
 
 @pytest.mark.parametrize("method", ["dopri5", "bosh3", "adaptive_heun", "tsit5", "stiff", "auto"])

@@ -29,7 +29,7 @@ def spiral_error(result):
 
 
 def test_spiral(tmp_path):
-    result = run(script("spiral"), output=tmp_path / "fit.gif", adam=300, bfgs=100)
+    result = run(script("spiral"), output=tmp_path / "fit.gif")
     assert result.loss < 0.01
     assert spiral_error(result) < 0.01
     with Image.open(tmp_path / "fit.gif") as animation:
