@@ -49,6 +49,7 @@ class QuasiNewton(Stepper):
         """Minus the inverse Hessian times `gradient`."""
 
     def _first_trial(self, state: State) -> float:
+        """The first step to try. `state["shortfall"]` is the step at which the last search's slope would vanish."""
         return 1.0
 
     def _init(self, objective: Objective, point: Point) -> State:
@@ -118,12 +119,11 @@ class QuasiNewton(Stepper):
         size = point.x.shape[0]
         near = step.wolfe and step.trail["last_reach"] < 0.1 and size <= MAX_COORDINATES
         low, high = step.bracket
+        fell_short = after < 0.3 * before < 0 < product and high.step >= 1
         return {
             "trail": step.trail,
             "curvature": curvature,
-            "shortfall": -before / product * high.step
-            if after < 0.3 * before < 0 < product and high.step >= 1
-            else 1.0,
+            "shortfall": high.step * -before / product if fell_short else 1.0,
             "recent": (moved, *state["recent"][: 2 * size + 2]) if near else (),
             "search": {
                 "bracket": (low.device_step, high.device_step),

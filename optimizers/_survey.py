@@ -36,6 +36,7 @@ class Probe:
     noise: float = 0.0
     linear: bool = True  # whether the gradient varied linearly
     lower: Point | None = None  # if not, the lowest point seen at which the loss was still falling
+    hemmed: bool = False  # whether a trial failed at the usual shortest length
     blind: bool = False  # whether every trial failed
 
 
@@ -58,6 +59,7 @@ class Survey:
         gain: The fall of the loss that the model predicts for that step.
         size: That step relative to the parameters.
         excursion: That step relative to the probes.
+        hemmed: Whether a trial right beside the point failed.
         bracketed: Whether the slope changes sign within every probe.
         convex: Whether the curvature is clearly positive in all directions.
         complete: Whether the directions probed account for the gradient, so that the step is not a mere lower bound.
@@ -77,6 +79,7 @@ class Survey:
         probe = self._probe_both_sides if thorough else self._probe_one_side
         probes = self._along_coordinates(probe, free_count) if self.by_coordinate else self._along_krylov(probe)
         self.noise = max(each.noise for each in probes)
+        self.hemmed = any(each.hemmed for each in probes)
         self.linear = all(each.linear for each in probes)
         self.lower = _lowest(each.lower for each in probes)
         self.steps = torch.stack([each.step for each in probes])
@@ -125,10 +128,11 @@ class Survey:
         else:
             narrower = self._climb(direction, NARROWER)
             if not wider + narrower:
-                return replace(self._difference(self.point, self.point), linear=False, blind=True)
+                return replace(self._difference(self.point, self.point), linear=False, hemmed=True, blind=True)
             chosen, lower = min(wider + narrower, key=lambda each: each.bend), _lowest(each.lower for each in wider)
             first = min([chosen, *wider], key=lambda each: abs(each.length))
-        return replace(chosen, error=first.error * (chosen.length / first.length), noise=first.noise, lower=lower)
+        error, hemmed = first.error * (chosen.length / first.length), not wider or wider[0].hemmed
+        return replace(chosen, error=error, noise=first.noise, lower=lower, hemmed=hemmed)
 
     def _climb(self, direction: Tensor, rungs: Iterable[float]) -> list[Probe]:
         probes = []
@@ -147,15 +151,19 @@ class Survey:
         """
         centre = self.point
         sides: list[_Side] = []
+        hemmed = False
         for multiple in (1, -2, 2 / 5, -1):
             if (point := self._evaluate(multiple * step)) is None:
+                hemmed = True
                 continue
             moved = point.x - centre.x
             slopes = moved.dot(centre.gradient), moved.dot(point.gradient)
             point.value, before, after, length = packet = read(point.loss, *slopes, largest(moved / self.reach))
             length = math.copysign(length, multiple)
             distinct = length != 0 and all(abs(length - side.length) > 0.1 * abs(length) for side in sides)
-            if distinct and all(map(math.isfinite, packet)):
+            if not all(map(math.isfinite, packet)):
+                hemmed, self.objective.failure = True, f"the loss was {point.value}, with a slope of {after}"
+            elif distinct:
                 sides.append(_Side(point, before, after, length))
             if len(sides) == 2:
                 break
@@ -178,6 +186,7 @@ class Survey:
             min(excess, abs(missed[0] - ratio * missed[1])),
             abs(bends[0] - bends[1]) < 0.15 * abs(bends[0] + bends[1]),
             _lowest(side.point for side in sides if side.after < 0),
+            hemmed,
         )
 
     def _mirror(self) -> Tensor:

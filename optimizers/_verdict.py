@@ -31,8 +31,9 @@ def lower_point_seen(objective: Objective, point: Point, trail: Trail) -> Point 
     """The best point so far, if it is lower than `point` by more than noise can explain."""
     noise = max(trail["noise"], trail["noise_since_lowest"]) + 50 * rounding(objective, point.value)
     best = objective.best
-    margin = 10 * noise + math.sqrt(objective.eps) * min(abs(point.value), trail["start_loss"] - point.value)
-    return best if best is not None and best.value < point.value - max(margin, 10 * noise) else None
+    scale = max(min(abs(point.value), trail["start_loss"] - point.value), 0.0)
+    margin = 10 * noise + math.sqrt(objective.eps) * scale
+    return best if best is not None and best.value < point.value - margin else None
 
 
 def has_vanished(objective: Objective, point: Point, trail: Trail, direction: Tensor, gain: float) -> bool:
@@ -43,7 +44,7 @@ def has_vanished(objective: Objective, point: Point, trail: Trail, direction: Te
     if not (0 <= point.value <= min(10 * gain, objective.eps * trail["start_loss"]) and trail["consistent"]):
         return False
     reach = scales(trail, point.x)[0]
-    beyond = objective.evaluate(objective.clip(point.x + 1e-2 * direction / largest(direction / reach)), "value")
+    beyond = objective.evaluate(objective.clip(point.x + 1e-2 * direction / largest(direction / reach)))
     # A parameter that never moved may be sitting on a saddle.
     unmoved = ((point.x == trail["origin"]) & objective.free(point.x, point.gradient)).any()
     return beyond is not None and read(beyond.loss.masked_fill(unmoved, 0.0))[0] > point.value
@@ -102,14 +103,9 @@ class _Examination:
     def _judge(self, survey: Survey) -> Restart:
         self._check_gradient(survey)
         self.noise = max(self.noise, self._noise_of(survey))
-        flat, x = survey.flat(self.noise), self.point.x
-        # A gradient that has underflowed is as good as zero only if nothing is left to gain, or a bound explains it.
-        strayed = (x != self.trail["origin"]) & survey.free.all() & (self.point.value != 0)
-        sloped = flat & ((self.point.gradient != 0) | strayed)
-        flat_count, sloped_count, first_flat, first_sloped = map(
-            int, read(flat.sum(), sloped.sum(), flat.int().argmax(), sloped.int().argmax())
-        )
-        if (lower := self._escape(survey, flat if flat_count else None)) is not None:
+        self.blocked |= survey.hemmed
+        flat = survey.flat(self.noise)
+        if (lower := self._escape(survey, flat)) is not None:
             return Restart(lower, moved_to(self.trail, lower))
         precise = self._is_negligible(survey) or (survey.gain <= self.noise and survey.excursion <= 0.1)
         precise = precise and survey.linear and survey.complete
@@ -121,27 +117,33 @@ class _Examination:
         worthwhile = (self._progressed or promising) and not (precise and self._is_spent(survey))
         if worthwhile and (restart := self._descend(survey)) is not None:
             return restart
+        raise self._verdict(survey, flat)
+
+    def _verdict(self, survey: Survey, flat: Tensor) -> Finished:
+        """Why there is no way on."""
         if self.blocked and not survey.gain <= 10 * self.noise:
-            raise self._stalled(survey)
-        if (sloped_count and not (survey.linear and survey.bracketed)) or self._levels_off(survey):
-            index = first_sloped if sloped_count else int(read((survey.newton / survey.reach).abs().argmax())[0])
-            raise Finished(
+            return self._stalled(survey)
+        # A gradient that has underflowed is as good as zero only if nothing is left to gain, or a bound explains it.
+        strayed = (self.point.x != self.trail["origin"]) & survey.free.all() & (self.point.value != 0)
+        sloped = flat & ((self.point.gradient != 0) | strayed)
+        indices = flat.int().argmax(), sloped.int().argmax(), (survey.newton / survey.reach).abs().argmax()
+        flats, slopes, first_flat, first_sloped, boldest = map(int, read(flat.sum(), sloped.sum(), *indices))
+        if (slopes and not (survey.linear and survey.bracketed)) or self._levels_off(survey):
+            return Finished(
                 Status.STALLED,
-                f"The loss levels off without a minimum: {self.objective.name(index)} has reached a plateau "
-                "where it no longer matters. Give it bounds or another start, or fix it.",
+                f"The loss levels off without a minimum: {self.objective.name(first_sloped if slopes else boldest)} "
+                "has reached a plateau where it no longer matters. Give it bounds or another start, or fix it.",
             )
-        if flat_count == len(flat) and not self.fall > 0 and not (survey.linear and survey.convex):
-            raise Finished(
+        if flats == len(flat) and not self.fall > 0 and not (survey.linear and survey.convex):
+            return Finished(
                 Status.STALLED,
                 "The loss is flat around the start, so there is no slope to follow. Start nearer the data, and check "
                 "the loss for steps without a gradient, such as rounding, comparisons or saturation.",
             )
-        if self._at_noise_floor(survey):
-            idle = f" The loss does not change with {self.objective.name(first_flat)} here." * (
-                flat_count > sloped_count
-            )
-            raise self._converged(self._noise_floor(survey) + idle)
-        raise self._stalled(survey)
+        if not self._at_noise_floor(survey):
+            return self._stalled(survey)
+        idle = f" The loss does not change with {self.objective.name(first_flat)} here." if flats > slopes else ""
+        return self._converged(self._noise_floor(survey) + idle)
 
     def _is_negligible(self, survey: Survey) -> bool:
         return is_negligible(self.objective, self.trail, self.point.value, survey.size, survey.gain, 10 * self.xtol)
@@ -182,10 +184,11 @@ class _Examination:
         return self.point.x.abs() + (0.1 / ZERO_SHARE) * self.trail["floors"][1]
 
     def _noise_floor(self, survey: Survey) -> str:
+        caveat = "" if survey.convex else " Some combination of the parameters is not determined at this precision."
         return (
             f"The loss is at its minimum: a further step, of {survey.size:.1e} of the parameters, would gain "
-            f"{survey.gain:.1e}, and the loss's noise is {self.noise:.1e}."
-        ) + " Some combination of the parameters is not determined at this precision." * (not survey.convex)
+            f"{survey.gain:.1e}, and the loss's noise is {self.noise:.1e}.{caveat}"
+        )
 
     def _converged(self, message: str) -> Finished:
         trail: Trail = {**self.trail, "noise": self.noise}
@@ -236,15 +239,14 @@ class _Examination:
         self.noise = max(self.noise, search.noise)
         return step
 
-    def _escape(self, survey: Survey, flat: Tensor | None) -> Point | None:
+    def _escape(self, survey: Survey, flat: Tensor) -> Point | None:
         """Look for a lower point where the gradient shows none: off a saddle, or back from a plateau."""
         steps = []
         if survey.lower is not None and survey.lower.value < self.point.value - 10 * self.noise:
             steps.append(survey.lower.x - self.point.x)
-        if flat is not None:
-            back = (self.trail["origin"] - self.point.x) * flat
-            if read(largest(back))[0] > 0:
-                steps += [share * back for share in (1.0, 0.97, 0.9, 0.75, 0.5, 0.25)]
+        back = (self.trail["origin"] - self.point.x) * flat
+        if read(largest(back))[0] > 0:
+            steps += [share * back for share in (1.0, 0.97, 0.9, 0.75, 0.5, 0.25)]
         margin = 10 * max(self.noise, self.ripple)
         lower = self._first_lower(steps, margin)
         if lower is None and not survey.convex:
@@ -283,9 +285,10 @@ class _Examination:
         if not survey.correction_gain > least:
             return
         length = read(largest(survey.correction / self._broad_scale))[0]
-        if not max(1e-2, 30 * narrowest(self.objective)) <= length < math.inf:
+        shortest = max(1e-2, 30 * narrowest(self.objective))
+        if not shortest <= length < math.inf:
             return
-        for reach in (0.1, max(1e-2, 30 * narrowest(self.objective))):
+        for reach in (0.1, shortest):
             share = min(1.0, reach / length)
             promised = survey.correction_gain * share * (2 - share)
             lower = self._first_lower([share * survey.correction], max(0.5 * promised, least, 5 * survey.noise))

@@ -143,6 +143,7 @@ class Checkpoint:
         """Evaluate the best point again as it was then, which checks the loss and brings back its extras."""
         objective, device = self.objective, self.objective.layout.device
         stage = self.stages[saved["stage"]]
+        objective.derivative_free = stage._need == "value"
         if objective.batches is not None:
             objective.minibatch = stage._first_order
             objective.batches.sweep_state = storage.unpack(saved["sweep_state"])
@@ -150,7 +151,7 @@ class Checkpoint:
         best, point = (Point(**storage.unpack(saved[key], device)) for key in ("best", "point"))
         conditions = storage.unpack(saved["best_conditions"])
         objective.restore(conditions)
-        again = objective.compute(best.x, "value" if stage._need == "value" else "gradient")
+        again = objective.compute(best.x, "value")
         found = math.nan if again is None else again.loss.item()
         eps, size, start = saved["eps"], abs(best.value), abs(saved["start_loss"])
         # Another device rounds differently, and an adaptive solver then takes other steps.

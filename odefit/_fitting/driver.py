@@ -119,6 +119,7 @@ class Driver:
     def _set_sampling(self, stage: Optimizer) -> None:
         objective, batches = self.objective, self.objective.batches
         objective.minibatch = batches is not None and stage._first_order
+        objective.derivative_free = stage._need == "value"
         objective.budget.reserved = objective.minibatch  # for the sum over all batches at the end
         if batches is not None and objective.minibatch and batches.current is None:
             batches.advance()

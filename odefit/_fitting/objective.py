@@ -74,6 +74,7 @@ class LossObjective(Objective):
         self.randomness = Randomness(layout.device, data)
         self.batches = None if data is None else Batches(data, self.randomness)
         self.minibatch = False
+        self.derivative_free = False  # if so, the loss gets tensors that it may hand to NumPy
         self.budget = Budget(began=time.perf_counter())
         # Squares of a float32 gradient can overflow or vanish, so its norm is summed in float64 where there is one.
         self._wide = torch.float64 if layout.dtype == torch.float32 and layout.device.type != "mps" else None
@@ -112,7 +113,7 @@ class LossObjective(Objective):
         """Evaluate outside the budget. `pause` is called between batches."""
         conditions = self.conditions() if self.resumable else None
         natural = self.layout.natural(x)
-        argument, inputs = self.layout.bind(natural, need != "value")
+        argument, inputs = self.layout.bind(natural, need != "value" or not self.derivative_free)
         self._graph = None
         vectors: list[Tensor] = []
         try:

@@ -216,6 +216,14 @@ def test_max_evals_leaves_room_for_the_sum_over_batches():
     assert result.loss == pytest.approx(line(result.params, X, Y).value.item())
 
 
+def test_a_loss_may_differentiate_by_its_parameters_in_every_call():
+    def loss(p, target):
+        return (torch.autograd.grad(p**2, p, create_graph=True)[0] - target) ** 2
+
+    for optimizer in ("bfgs", Adam(0.1, max_iter=200)):
+        assert odefit.fit(loss, 0.0, optimizer, data=[3.0]).params.item() == pytest.approx(1.5, abs=1e-3)
+
+
 def test_a_batch_that_always_fails_is_no_success():
     result = odefit.fit(line, [0.0, 0.0], "adam", data=[(X, Y), (X, Y), (X * math.nan, Y)], epochs=2)
     assert (result.status, result.iterations) == ("failed", 1)

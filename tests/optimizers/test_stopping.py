@@ -44,6 +44,7 @@ NO_MINIMUM = {
     "entry_detached": (lambda x: (x[0] - 1) ** 2 + (x[1].detach() - 3) ** 2, [0.0, 0.5]),
     "nan_cliff": (lambda x: (x - 2).square().sum() + torch.where(x[0] > 1, math.nan, 0.0), [0.0, 0.0]),
     "infinite_cliff": (lambda x: (x - 2).square().sum() if x[0] < 1 else math.inf, [0.0]),
+    "cliff_just_short": (lambda x: (x - 1.005).square().sum() if x[0] < 1 else math.nan, [0.0]),
     "finite_cliff": (lambda x: (x - 2).square().sum() + 1e6 * (x[0] > 1), [0.0, 0.0]),
 }
 
