@@ -89,17 +89,17 @@ class LBFGS(QuasiNewton):
 
     def _diagonal(self, diagonal: Tensor) -> Curvature:
         empty = diagonal.new_zeros((0, len(diagonal)))
-        products, store = diagonal.new_zeros((0, 0)), (empty, empty, 0)
-        return {"diagonal": diagonal, "steps": empty, "changes": empty, "products": products, "store": store}
+        inverse, store = diagonal.new_zeros((0, 0)), (empty, empty, 0)
+        return {"diagonal": diagonal, "steps": empty, "changes": empty, "inverse_products": inverse, "store": store}
 
     def _direction(self, curvature: Curvature, gradient: Tensor) -> Tensor:
-        # The two loops of the usual recursion are two triangular solves (Byrd, Nocedal and Schnabel, 1994).
-        steps, changes, products = curvature["steps"], curvature["changes"], curvature["products"]
-        solve = torch.linalg.solve_triangular
-        first = solve(products, steps.mm(gradient[:, None]), upper=True, unitriangular=True)
-        rest = torch.addmv(gradient, changes.T, first[:, 0], beta=-1).mul_(curvature["diagonal"])
-        second = solve(products.T, torch.addmm(first, changes, rest[:, None]), upper=False, unitriangular=True)
-        return torch.addmv(rest, steps.T, second[:, 0], alpha=-1)
+        # Each loop of the usual recursion solves with the upper triangle of S Y' (Byrd, Nocedal and Schnabel, 1994).
+        # Its inverse is kept, so the number of calls does not grow with the history.
+        steps, changes, inverse = curvature["steps"], curvature["changes"], curvature["inverse_products"]
+        first = inverse.mv(steps.mv(gradient))
+        rest = torch.addmv(gradient, changes.t(), first, beta=-1).mul_(curvature["diagonal"])
+        second = inverse.t().mv(first.addmv_(changes, rest))
+        return rest.addmv_(steps.t(), second, alpha=-1)
 
     def _learn(self, curvature: Curvature, step: Tensor, change: Tensor, product: float, expected: float) -> Curvature:
         # Each pair is scaled to a product of 1, which keeps every number near the square root of the loss's scale.
@@ -117,15 +117,17 @@ class LBFGS(QuasiNewton):
         step, change = torch.mul(step, norm, out=all_steps[end]), torch.mul(change, norm, out=all_changes[end])
         steps, changes = all_steps[end + 1 - count : end + 1], all_changes[end + 1 - count : end + 1]
         dropped = curvature["steps"].shape[0] + 1 - count
-        products = torch.constant_pad_nd(curvature["products"], (-dropped, 1, -dropped, 1))
-        products[:, -1] = steps.mv(change)
+        inverse = torch.constant_pad_nd(curvature["inverse_products"], (-dropped, 1, -dropped, 1))
+        column = inverse.select(1, -1)
+        torch.neg(inverse.mv(steps.mv(change)), out=column)
+        column.select(0, -1).fill_(1.0)
         diagonal = curvature["diagonal"]
         diagonal = diagonal / (change * diagonal).dot(change)
         if diagonal.shape[0] > self.history:
             # The pairs cannot span the space, so the rest is left to the diagonal, which then must follow the
             # scaling. It is the diagonal of the BFGS update of the diagonal itself (Gilbert and Lemarechal, 1989).
             share = (step / diagonal).mul_(step)
-            kept = share.div_(share.sum()).neg_().add_(1).clamp_(min=1e-2)
+            kept = torch.rsub(share.div_(share.sum()), 1).clamp_(min=1e-2)
             diagonal = kept.div_(diagonal).addcmul_(change, change).reciprocal_()
         store = all_steps, all_changes, end + 1
-        return {"diagonal": diagonal, "steps": steps, "changes": changes, "products": products, "store": store}
+        return {"diagonal": diagonal, "steps": steps, "changes": changes, "inverse_products": inverse, "store": store}
