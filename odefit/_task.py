@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ._methods.control import Limits, Progress
+from ._methods.shadow import Precision
 from ._methods.tableaus import Method
 from ._recording.field import Field
 
@@ -85,8 +86,8 @@ class Task:
         return any(x is not None and x.requires_grad for x in (self.table, self.jumps))
 
     @property
-    def shadow_noise(self) -> float:
-        return 4 * torch.finfo(self.y0.dtype).eps / max(self.tolerances.rtol, 1e-15)
+    def precision(self) -> Precision:
+        return Precision.of(self.method, self.tolerances.rtol, torch.finfo(self.y0.dtype).eps)
 
     def select(self, members: Tensor) -> "Task":
         """The same task for some of the members."""

@@ -130,11 +130,9 @@ class Forward:
         if not (self.shadow and shadow.is_active(self.shadow.scalars).any()):
             error, eigenvalue = _read(norms)
             return error, eigenvalue
-        error, eigenvalue, its_eigenvalue, *gauges = _read(
-            norms + self.shadow.step(move, start, step, estimate, allowed)
-        )
-        merged = self.shadow.weigh(move, Gauges(*gauges), error)
-        return merged, np.where(merged > error, its_eigenvalue, eigenvalue)
+        error, eigenvalue, *gauges = _read(norms + self.shadow.step(self.at, start, step, estimate, allowed))
+        merged = self.shadow.weigh(self.at, move.stop, Gauges(*gauges), error)
+        return merged, np.where(merged > error, Gauges(*gauges).eigenvalue, eigenvalue)
 
     def _due(self, accepted: NDArray[np.bool_], rows: Indices | None) -> tuple[Indices, Indices]:
         """The outputs that the accepted steps pass. One at a knot waits for the step that starts there."""

@@ -21,7 +21,7 @@ from .evaluation import Evaluator
 class Vectors:
     """The namespace `xp` for vectors."""
 
-    maximum, where = staticmethod(torch.maximum), staticmethod(torch.where)
+    maximum, minimum, where = staticmethod(torch.clamp_min), staticmethod(torch.clamp_max), staticmethod(torch.where)
 
     @staticmethod
     def rms(x: Tensor) -> Tensor:

@@ -1,8 +1,8 @@
 """Error control for gradients.
 
 A state at rest has no error, so its steps grow without limit, and the derivative of those steps is then nonsense.
-When a gradient is wanted, a *shadow* trajectory takes the same steps from a start and parameters that are off by about
-1%. The difference of the two error estimates is the error of one directional derivative, and it may shorten the step.
+When a gradient is wanted, a *shadow* trajectory takes the same steps from a start and parameters that are slightly off.
+The difference of the two error estimates is the error of one directional derivative, and it may shorten the step.
 Where the state itself excites every mode, that difference is a few percent of the state's error and changes nothing.
 """
 
@@ -12,22 +12,40 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from .control import is_finite
+from .control import Progress, is_finite
 from .steps import Scalar, Vector
+from .tableaus import Method
 
 OFFSET = 0.01  # the relative distance at which the shadow is held
+_MOVED = 0.01  # a state whose relative path is shorter than this is at rest
+_STABLE = 3.2  # h times the eigenvalue; Tsit5 is stable up to 3.5 and Dopri5 up to 3.3
 _LEAST_TRUST = 1e-2
 _MOST_STRIKES = 10
+
+
+class Precision(NamedTuple):
+    """What the dtype and the tolerance allow."""
+
+    noise: Scalar  # the rounding error of an error estimate, in units of the tolerance
+    closeness: Scalar  # scales the offset while the state is at rest, so that no nonlinearity saturates
+    kick: Scalar  # relative; see `kick`
+    least_kick: Scalar
+
+    @classmethod
+    def of(cls, method: Method, rtol: float, eps: float) -> "Precision":
+        closeness = min(max(1e5 * eps / rtol, 1e-3), 1.0)
+        explicit = float(not method.implicit)
+        return cls(4 * eps / rtol, closeness, explicit * 1e-3 * rtol, explicit * 8 * eps)
 
 
 class Shadow(NamedTuple):
     """The shadow's scalars for each member. The defaults are those of the start."""
 
-    gain: Scalar = 1.0  # the share of the first offset of the parameters that is still applied
+    gain: Scalar = 1.0  # the share of the parameters' first offset that is still applied
     trust: Scalar = 1.0  # shrinks and changes sign whenever the shadow leaves f's domain
-    activity: Scalar = 0.0  # the largest error of the state so far
+    travel: Scalar = 0.0  # the relative length of the state's path
     lost: Scalar = 1.0  # 1 if the shadow must start afresh beside the state
-    strikes: Scalar = 0.0  # trials that the shadow failed by far, or with NaN
+    strikes: Scalar = 0.0  # recent trials that the shadow failed by far, or with NaN
 
 
 @lru_cache(maxsize=32)
@@ -37,55 +55,106 @@ def pattern(size: int, start: int = 0) -> NDArray[np.float64]:
     return 0.4 + 0.6 * (index * index * 0.6180339887498949 % 1.0)
 
 
-def parameter_offset(xp: Any, value: Vector, direction: Vector) -> Vector:
-    """Zeros move up, which keeps rates and amounts valid. All else moves towards zero, opposite to the state."""
-    return xp.where(direction > 0, OFFSET * direction * xp.where(abs(value) > 0, -0.7 * value, 1.0), 0.0)
-
-
-def state_offset(y: Vector, floor: Vector, direction: Vector) -> Vector:
-    """`floor` is the size below which a component counts as zero."""
-    return OFFSET * direction * (abs(y) + floor)
-
-
 def is_active(shadow: Shadow) -> Scalar:
     return abs(shadow.trust) > _LEAST_TRUST
+
+
+def reach(xp: Any, shadow: Shadow, precision: Precision) -> Scalar:
+    """The signed relative size of a fresh offset."""
+    return OFFSET * shadow.trust * xp.where(shadow.travel < _MOVED, precision.closeness, 1.0)
+
+
+def kick(xp: Any, shadow: Shadow, precision: Precision) -> Scalar:
+    """The relative size of what every step adds to the offset.
+
+    Without it a damped mode dies out in rounding, and nothing then holds an explicit step inside its stability region.
+    """
+    size = xp.maximum(precision.kick * abs(reach(xp, shadow, precision)) / OFFSET, precision.least_kick)
+    return xp.where(shadow.trust < 0, -size, size)
+
+
+def parameter_offset(xp: Any, value: Vector, direction: Vector) -> Vector:
+    """Zeros move up, which keeps rates and amounts valid. All else moves towards zero, opposite to the state."""
+    return xp.where(direction > 0, direction * xp.where(abs(value) > 0, -0.7 * value, 1.0), 0.0)
+
+
+def _patience(xp: Any, at: Progress) -> Scalar:
+    """Nears 1 after a thousand steps. Demands are relaxed by then, in case they only chase f's rounding errors."""
+    return xp.minimum(1e-9 * at.steps * at.steps * at.steps, 1.0)
+
+
+def bounds(xp: Any, shadow: Shadow, precision: Precision, at: Progress) -> tuple[Scalar, Scalar]:
+    """The shadow's size as a share of the usual one, and the least error that it must allow."""
+    share = abs(reach(xp, shadow, precision)) / OFFSET
+    return share, xp.maximum(share * xp.maximum(0.3 * OFFSET, 0.5 * _patience(xp, at)), precision.noise)
 
 
 class Gauges(NamedTuple):
     """Norms that compare the shadow's trial step with the state's."""
 
-    gap: Scalar  # of the difference of the error estimates, in units of the tolerance
+    gap: Scalar  # of the difference of the error estimates, in units of what is allowed
     apart: Scalar  # of the relative difference of the ends
     start: Scalar  # finite if the shadow starts inside f's domain
+    move: Scalar  # of the state's relative change
+    eigenvalue: Scalar  # the shadow's estimate of the Jacobian's largest
+
+
+class Path(NamedTuple):
+    """One trajectory's trial step."""
+
+    y: Vector
+    slope: Vector
+    end: Vector
+    estimate: Vector  # of the error
+    eigenvalue: Scalar
 
 
 def gauge(
-    xp: Any, error_change: Vector, allowed: Vector, end: Vector, offset: Vector, slope: Vector, floor: Vector
-) -> Gauges:
-    return Gauges(xp.rms(error_change / allowed), xp.rms(offset / (abs(end) + floor)), xp.rms(slope - slope))
+    xp: Any, state: Path, shadow: Path, allowed: Vector, floor: Vector, activity: Vector, share: Scalar, least: Scalar
+) -> tuple[Gauges, Vector]:
+    """Also returns the new `activity`: each component's largest recent error, up to half the tolerance.
+
+    A component at rest gets a derivative as accurate as its tolerance. One that moves gets 50 times that, since a
+    tighter bound would cost many steps at every kink of f. `floor` is the size below which a component counts as zero.
+    """
+    activity = xp.minimum(xp.maximum(abs(state.estimate) / allowed, 0.9 * activity), 0.5)
+    gap = (shadow.estimate - state.estimate) / (allowed * xp.maximum(share * activity, least))
+    size = abs(state.end) + floor
+    vectors = gap, (shadow.end - state.end) / size, shadow.slope - shadow.slope, (state.end - state.y) / size
+    return Gauges._make([*map(xp.rms, vectors), shadow.eigenvalue]), activity
 
 
 def weigh(
-    xp: Any, shadow: Shadow, gauges: Gauges, error: Scalar, noise: Scalar, time: Scalar, target: Scalar
+    xp: Any, shadow: Shadow, precision: Precision, gauges: Gauges, error: Scalar, at: Progress, target: Scalar
 ) -> tuple[Scalar, Scalar, Shadow]:
-    """Merge the shadow's verdict on the step from `time` to `target` with the state's `error`.
+    """Merge the shadow's verdict on the step to `target` with the state's `error`.
 
-    `noise` is the rounding error of `gauges.gap`. Returns the error to judge the step by, the factor that pulls the
-    shadow back towards the state if the step is accepted, and the shadow's scalars apart from that factor.
+    Returns the error to judge the step by, the factor that pulls the shadow back towards the state if the step is
+    accepted, and the shadow's new scalars.
     """
-    pull = xp.minimum(OFFSET / (gauges.apart + 1e-300), 1.0)
-    activity = xp.where(error <= 1, xp.maximum(shadow.activity, error), shadow.activity)
-    # A state at rest gets a derivative as accurate as its tolerance. One that moves gets 50 times that, since a
-    # tighter bound would cost many steps at every kink of f.
-    allowed = xp.maximum(xp.minimum(xp.maximum(activity, 0.3 * OFFSET), 0.5), noise)
-    verdict = (gauges.gap * pull - 0.25 * error) / allowed
+    pull = xp.minimum(abs(reach(xp, shadow, precision)) / (gauges.apart + 1e-300), 1.0)
+    verdict = gauges.gap * pull - xp.minimum(100 * error, 0.3)
     valid = is_finite(verdict) & is_finite(gauges.apart)
-    # The shadow may shorten a step but never end a solve. When it keeps failing, at the edge of f's domain or at a jump
-    # of f, it is placed anew with less trust, and in the end dropped.
-    heard = is_active(shadow) & (target - time > 1e-11 * time)
-    strike = ~(valid & (verdict < 100)) & (error <= 1)
+    # A state that barely moves is driven by something small, whose derivative is only as accurate as that movement.
+    travel = shadow.travel + gauges.move
+    strictness = xp.maximum(xp.maximum(travel / _MOVED, _patience(xp, at)), xp.maximum(4 * precision.noise, 1e-6))
+    demand = xp.maximum(error / xp.minimum(strictness, 1.0), xp.where(valid, verdict, 1e6))
+    # At the edge of stability errors neither grow nor decay, and their derivatives pile up. Stay inside it.
+    edge = xp.minimum((target - at.time) * gauges.eigenvalue / _STABLE, 1.5)
+    demand = xp.where((at.stiffness > 1) & (edge**5 > demand), edge**5, demand)
+    # The shadow may shorten a step but never end a solve. When it keeps failing, at the edge of f's domain or at a
+    # jump of f, it is placed anew with less trust, and in the end dropped.
+    heard = is_active(shadow) & (target - at.time > 1e-11 * at.time)
+    strike = ~(demand < 100) & (error <= 1)
     lost = strike & (~heard | ~is_finite(gauges.start) | (shadow.strikes >= _MOST_STRIKES))
-    merged = xp.where(heard & ~lost, xp.maximum(error, xp.where(valid, verdict, 1e6)), error)
-    trust = xp.where(lost, -0.5 * shadow.trust, shadow.trust)
-    strikes = xp.where(lost, 0.0, xp.where(strike, shadow.strikes + 1, 0.98 * shadow.strikes))
-    return merged, xp.where(valid, pull, 1.0), Shadow(shadow.gain, trust, activity, xp.where(lost, 1.0, 0.0), strikes)
+    merged = xp.where(heard & ~lost, demand, error)
+    accepted, pull = merged <= 1, xp.where(valid, pull, 1.0)
+    woken = accepted & (shadow.travel < _MOVED) & (travel >= _MOVED) & (precision.closeness < 1)
+    after = Shadow(
+        gain=xp.where(woken, 1.0, xp.where(accepted, pull * shadow.gain, shadow.gain)),
+        trust=xp.where(lost, -0.5 * shadow.trust, shadow.trust),
+        travel=xp.where(accepted, travel, shadow.travel),
+        lost=xp.where(lost | woken, 1.0, 0.0),
+        strikes=xp.where(lost, 0.0, xp.where(strike, shadow.strikes + 1, 0.98 * shadow.strikes)),
+    )
+    return merged, pull, after

@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 from .._methods import control, shadow, steps
 from .._methods.control import Limits, Progress, Status, Trial
-from .._methods.shadow import Shadow
+from .._methods.shadow import Path, Precision, Shadow
 from .._task import FIRST_KNOT, LAST_SEGMENT
 from . import graph as g
 from .graph import F64, Node
@@ -33,7 +33,7 @@ class ForwardSweep(Sweep):
         self.atol, self.floor = self.vector(), self.vector()
         self.rtol = g.cast(k.setting("rtol"), self.dtype)
         self.shadow = Shadow._make(k.variable() for _ in Shadow._fields)
-        self.offset, self.applied_gain = self.vector(), k.variable()
+        self.offset, self.activity, self.applied_gain = self.vector(), self.vector(), k.variable()
         self.attempt = g.trace(
             self._attempt, self.knot, self.knot, self.y, self.y, *self.prepared, self.row, self.rtol, self.atol
         )
@@ -81,6 +81,7 @@ class ForwardSweep(Sweep):
                 self.last_segment: last_segment,
                 self.horizon: self.read("clock", last_segment + (FIRST_KNOT + 1), 1),
                 self.upcoming: self.read("clock", k.setting("first_output"), 1),
+                self.activity: 0.0,
                 self.applied_gain: 0.0,
             }
         )
@@ -105,10 +106,9 @@ class ForwardSweep(Sweep):
         given = (*self.prepared, self.row, self.rtol, self.atol)
         trial = self.attempt.call(span.t, span.h, record.y, self.slope, *given)
         end, slope, estimate, allowed, error, eigenvalue, *curve = k.keep(*trial[:2], *trial[3:])
-        pull, next_offset = k.variable(), self.vector()
         if self.method.adaptive:
             with k.when(k.setting("shadowed") & self.running & shadow.is_active(self.shadow)):
-                self._step_shadow(end, estimate, allowed, error, eigenvalue, pull, next_offset)
+                self._step_shadow(Path(record.y, slope, end, estimate, eigenvalue), allowed, error)
 
         last = at.segment >= self.last_segment
         accepted, after = control.judge(
@@ -124,8 +124,6 @@ class ForwardSweep(Sweep):
         }
         if self.method.adaptive:
             changes[self.slope] = g.where(accepted, slope, self.slope)
-            changes[self.offset] = g.where(accepted, next_offset, self.offset)
-            changes[self.shadow.gain] = g.where(accepted, pull * self.shadow.gain, self.shadow.gain)
         k.assign(changes)
         with k.when(record.accepted):
             self._write_outputs(curve)
@@ -141,44 +139,38 @@ class ForwardSweep(Sweep):
         if self.method.reuses_slope:
             k.assign({self.slope: g.where(at.entering, self.system.called(self.span.t, y), self.slope)})
 
-    def _step_shadow(
-        self, end: Node, estimate: Node, allowed: Node, error: Node, eigenvalue: Node, pull: Node, next_offset: Node
-    ) -> None:
-        k, span, y, inputs = self.k, self.span, self.record.y, self.inputs[0]
-        prepared = self.like(self.prepared)
-        gain = self.shadow.gain * self.shadow.trust
+    def _step_shadow(self, state: Path, allowed: Node, error: Node) -> None:
+        """Take the trial step with the shadow too, and let it raise `error`."""
+        k, span, y, inputs = self.k, self.span, state.y, self.inputs[0]
+        precision = Precision._make(k.setting(name) for name in Precision._fields)
+        prepared, offset, activity = self.like(self.prepared), self.offset, self.activity
+        reach = shadow.reach(g, self.shadow, precision)
+        gain, push = self.shadow.gain * reach, k.read("pattern", 0, self.n, self.dtype) * (abs(y) + self.floor)
         with k.when(g.apply("ne", gain, self.applied_gain)):
-            moved = inputs + gain * shadow.parameter_offset(
-                g, inputs, k.read("pattern", self.n, inputs.size, self.dtype)
+            direction = k.read("pattern", self.n, inputs.size, self.dtype)
+            moved = self.model.prepare.call(
+                inputs + gain * shadow.parameter_offset(g, inputs, direction), self.inputs[1]
             )
-            k.assign(
-                {
-                    **dict(zip(prepared, self.model.prepare.call(moved, self.inputs[1]), strict=True)),
-                    self.applied_gain: gain,
-                }
-            )
+            k.assign({**dict(zip(prepared, moved, strict=True)), self.applied_gain: gain})
         afresh = self.shadow.lost | (self.at.entering & k.setting("reseeds"))
-        with k.when(afresh):
-            seed = self.shadow.trust * shadow.state_offset(y, self.floor, k.read("pattern", 0, self.n, self.dtype))
-            k.assign({self.offset: g.where(afresh, seed, self.offset)})
-        start = y + self.offset
-        slope = (
-            System(self.model, prepared[0], prepared[1], self.row).called(span.t, start)
-            if self.method.reuses_slope
-            else y
+        carried = g.where(afresh, reach * push, offset)
+        beside = y + (carried + shadow.kick(g, self.shadow, precision) * push)
+        system = System(self.model, prepared[0], prepared[1], self.row)
+        slope = system.called(span.t, beside) if self.method.reuses_slope else y
+        end, _, slope, estimate, _, _, eigenvalue, *_ = self.attempt.call(
+            span.t, span.h, beside, slope, *prepared, self.row, self.rtol, self.atol
         )
-        its_end, _, its_slope, its_estimate, _, _, its_eigenvalue, *_ = self.attempt.call(
-            span.t, span.h, start, slope, *prepared, self.row, self.rtol, self.atol
-        )
-        gauges = shadow.gauge(g, its_estimate - estimate, allowed, end, its_end - end, its_slope, self.floor)
-        merged, factor, after = shadow.weigh(g, self.shadow, gauges, error, k.setting("noise"), span.start, span.stop)
+        share, least = (g.cast(x, self.dtype) for x in shadow.bounds(g, self.shadow, precision, self.at))
+        its = Path(beside, slope, end, estimate, eigenvalue)
+        gauges, next_activity = shadow.gauge(g, state, its, allowed, self.floor, activity, share, least)
+        merged, pull, after = shadow.weigh(g, self.shadow, precision, gauges, error, self.at, span.stop)
         k.assign(
             {
                 **_merged(shadow.is_active(self.shadow), self.shadow, after),
                 error: merged,
-                eigenvalue: g.where(merged > error, its_eigenvalue, eigenvalue),
-                pull: factor,
-                next_offset: factor * (its_end - end),
+                state.eigenvalue: g.where(merged > error, eigenvalue, state.eigenvalue),
+                offset: g.where(merged <= 1, pull * (end - state.end), carried),
+                activity: g.where(merged <= 1, next_activity, activity),
             }
         )
 

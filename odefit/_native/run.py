@@ -85,7 +85,7 @@ class NativeRun:
             "first_output": task.clock.shape[1] - task.outputs,
             "shadowed": task.shadowed,
             "reseeds": task.reseeds,
-            "noise": task.shadow_noise,
+            **task.precision._asdict(),
             "writes": 0,
             "ys": 0,
             "ends": 0,

@@ -93,8 +93,8 @@ def _diagnose(task: Task, at: Progress, scene: _Scene, when: str) -> tuple[str, 
     fastest = int(np.nan_to_num(np.abs(slope)).argmax())
     return "step_underflow", (
         f"The step size fell below the resolution of time at {when}, where {_name(task, fastest)} is {y[fastest]:.3g} "
-        f"and its derivative {slope[fastest]:.3g}. f is singular there, or jumps: if it does so at a known time, list "
-        "that in breakpoints."
+        f"and its derivative {slope[fastest]:.3g}. f is singular there, or jumps: if it does so at a known time, "
+        "list that in breakpoints."
     )
 
 

@@ -33,7 +33,7 @@ def written_through_views(t, y, p):
     out[:, 1].mul_(p[:2])
     out.T[0].fill_(0.25)
     flat = out.reshape(-1)
-    flat[y > 0.5] = 0.1
+    flat[p > 0.5] = 0.1
     return F.relu(out.flatten() - 0.2, inplace=True) + torch.empty_like(y).copy_(p).sin_()
 
 

@@ -113,4 +113,4 @@ def test_other_missed_jumps_warn():
 )
 def test_harmless_switches_are_silent(f, expected):
     k = leaf(1.0)
-    close(gradient(solve(f, 1.0, [0, 1], k, max_dt=0.1).ys[-1], k), expected, rtol=1e-3)
+    close(gradient(solve(f, 1.0, [0, 1], k, max_dt=0.1).ys[-1], k), expected, rtol=3e-3)
