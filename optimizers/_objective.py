@@ -48,6 +48,12 @@ class Box:
         """Which entries of `x` lie on a bound that `direction` points through."""
         return x == torch.where(direction < 0, self.lower, torch.where(direction > 0, self.upper, math.nan))
 
+    def tame(self, x: Tensor, gradient: Tensor) -> Tensor:
+        """Make finite an infinite slope that presses against its bound, as a root's does at zero: it is no failure."""
+        steep = 1e-3 * math.sqrt(torch.finfo(gradient.dtype).max)
+        pressed = x == torch.where(gradient > 0, self.lower, self.upper)
+        return torch.where(pressed, gradient.nan_to_num(math.nan, steep, -steep), gradient)
+
 
 class Objective(ABC):
     """A loss over one flat tensor.
@@ -142,8 +148,10 @@ def read(*values: Tensor) -> list[float]:
     # On the CPU there is nothing to wait for, and this is several times faster.
     numbers: list[float] = []
     for value in values:
-        entries: Any = value.tolist()
-        numbers += entries if type(entries) is list else [entries]
+        if value.ndim:
+            numbers += value.tolist()
+        else:
+            numbers.append(value.item())
     return numbers
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 
 def as_real_tensor(value: Any, what: str) -> Tensor:
-    """`value` as a tensor: itself if it is one, else a copy on the CPU with None and pandas' NA as NaN."""
+    """`value` as a tensor: itself if it is one, else a copy on the CPU with None, NA and masked entries as NaN."""
     if isinstance(value, Tensor):
         if value.is_complex():
             raise TypeError(f"{what} is complex. Use torch.view_as_real to get its real and imaginary parts.")
@@ -30,7 +30,10 @@ def as_real_tensor(value: Any, what: str) -> Tensor:
         raise TypeError(f"{what} must be a number or a rectangular array of numbers, not {_brief(value)}.") from error
     if array.dtype.kind not in "fiub":
         raise TypeError(f"{what} must hold real numbers, not {_brief(value)}.")
-    return torch.from_numpy(np.array(array, dtype=np.float32 if array.dtype == np.float32 else np.float64))
+    array = np.array(array, dtype=np.float32 if array.dtype == np.float32 else np.float64)
+    if isinstance(value, np.ma.MaskedArray):  # its hidden entries hold arbitrary numbers
+        array[np.ma.getmaskarray(value)] = np.nan
+    return torch.from_numpy(array)
 
 
 def _brief(value: object) -> str:

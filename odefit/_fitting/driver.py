@@ -78,6 +78,8 @@ class Driver:
             self._save(outcome.status, outcome.message)
             if self.objective.minibatch:
                 outcome = self._sum_batches(outcome)
+            elif outcome.status == Status.COMPLETED:
+                outcome = self._note_divergence(outcome)
             budget = self.objective.budget
             return self._result(
                 self._here, self._reported(), outcome.status, outcome.message, budget.evals, budget.elapsed
@@ -171,7 +173,7 @@ class Driver:
         # Where the loss cannot tell two points apart, the later one has had the benefit of the slopes.
         if objective.best is None or point.value <= objective.best.value or objective.minibatch:
             objective.best = point
-        elapsed = budget.elapsed
+        elapsed = time.perf_counter() - budget.began
         self.rows.append((point.value, point.grad_norm, budget.evals, elapsed))
         self.position = here = Position(here.stage, here.stage_iteration + 1, here.iteration + 1, point, state)
         stop = False
@@ -192,7 +194,8 @@ class Driver:
             )
             for callback in self.callbacks:
                 stop |= asks_to_stop(callback(seen))
-        self._record()
+        if self.checkpoint is not None:
+            self._record()
         if stop:
             raise Finished(Status.STOPPED, f"A callback ended the fit after iteration {here.iteration}.")
         self._check_limits(here)
@@ -218,6 +221,14 @@ class Driver:
 
     def _iterations_spent(self) -> Finished:
         return Finished(Status.MAX_ITER, f"Reached max_iter = {self.max_iter}.")
+
+    def _note_divergence(self, outcome: Finished) -> Finished:
+        """The result is the best point, which would hide that a first-order method has run away from it."""
+        last, start = self._here.point.value, self.rows[0][0] if self.rows else math.inf
+        if not last - start > 10 * abs(start) + 10 * (start - self._reported().value):
+            return outcome
+        advice = f"The loss rose to {last:.3g} at the end, and this is the best point before. Lower the learning rate."
+        return Finished(outcome.status, f"{outcome.message} {advice}")
 
     def _sum_batches(self, outcome: Finished) -> Finished:
         """Replace the last batch's loss by the sum over all batches."""

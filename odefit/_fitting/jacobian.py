@@ -26,10 +26,12 @@ def gradients(
 
 def join(layout: Layout, parts: Sequence[Tensor | None]) -> Tensor:
     """Gradients as one flat tensor, with zeros for None."""
-    dense = [
-        torch.zeros_like(leaf.start) if part is None else part.to_dense() if part.is_sparse else part
-        for part, leaf in zip(parts, layout.free, strict=True)
-    ]
+    dense: list[Tensor] = []
+    for part in parts:
+        if part is None:
+            dense.append(torch.zeros_like(layout.free[len(dense)].start))
+        else:
+            dense.append(part.to_dense() if part.is_sparse else part)
     return layout.flatten(dense)
 
 

@@ -68,6 +68,7 @@ class Layout:
         self._in_modules = [(leaf.index, leaf.parameter.detach()) for leaf in self.free if leaf.parameter is not None]
         self._one_dtype = all(leaf.start.dtype == self.dtype for leaf in self.free)
         self._one_vector = len(self.free) == 1 and self.free[0].start.dim() == 1
+        self._bare = self._one_vector and self._build(lambda leaf: leaf.start, True) is self.free[0].start
         self._all_scalars = not any(leaf.start.dim() for leaf in self.free)
         self._transform(self.flatten([leaf.start for leaf in self.free]))
 
@@ -134,9 +135,11 @@ class Layout:
         return device
 
     def _bound(self, leaf: Leaf, side: str) -> Tensor:
-        given = getattr(leaf.spec, side)
+        given, unbounded = getattr(leaf.spec, side), -math.inf if side == "lower" else math.inf
         if given is None:
-            return torch.full_like(leaf.start, -math.inf if side == "lower" else math.inf)
+            return torch.full_like(leaf.start, unbounded)
+        if isinstance(given, list | tuple):
+            given = [unbounded if entry is None else entry for entry in given]
         bound = as_real_tensor(given, f"The {side} bound of {leaf.name}").detach().to(leaf.start)
         try:
             return bound.expand_as(leaf.start)
@@ -226,6 +229,9 @@ class Layout:
 
     def bind(self, natural: Tensor, differentiable: bool) -> tuple[Any, list[Tensor]]:
         """The argument for the loss, with Modules set to these values, and the tensors to differentiate by."""
+        if self._bare and differentiable:
+            vector = natural.detach().requires_grad_()
+            return vector, [vector]
         tensors = self.split(natural)
         for index, storage in self._in_modules:
             storage.copy_(tensors[index])

@@ -29,6 +29,9 @@ class Payload(NamedTuple):
     conditions: dict[str, Any] | None  # what `LossObjective.conditions` gave just before, in a resumable fit
 
 
+_NOTHING = Payload((), None)
+
+
 @dataclasses.dataclass
 class Budget:
     """The evaluations and seconds that a fit has used, and may."""
@@ -50,7 +53,8 @@ class Budget:
     def spend(self) -> None:
         if self.evals + self.reserved >= self.max_evals:
             raise Finished(Status.MAX_EVALS, f"Reached max_evals = {self.max_evals}.")
-        self.check_time()
+        if self.max_time < math.inf:
+            self.check_time()
         self.evals += 1
 
 
@@ -81,6 +85,7 @@ class LossObjective(Objective):
         # The latest residuals with their graph, what they were computed from, and its derivative by the flat tensor.
         self._graph: tuple[list[Tensor], list[Tensor], Tensor | None] | None = None
         self._opening: _Opening | None = None
+        self._on_cpu = layout.device.type == "cpu"
 
     def name(self, index: int) -> str:
         return self.layout.name(index)
@@ -90,7 +95,8 @@ class LossObjective(Objective):
             self.batches.advance()
 
     def gradient_norm(self, x: Tensor, gradient: Tensor) -> Tensor:
-        gradient = self.project(x, gradient)
+        if self.box is not None:
+            gradient = self.project(x, gradient)
         if self.logarithmic is not None:
             gradient = torch.where(self.logarithmic, gradient / self.layout.natural(x), gradient)
         norm: Tensor = torch.linalg.vector_norm(gradient, dtype=self._wide)
@@ -112,7 +118,7 @@ class LossObjective(Objective):
     def compute(self, x: Tensor, need: Need, pause: Callable[[], None] = lambda: None) -> Point | None:
         """Evaluate outside the budget. `pause` is called between batches."""
         conditions = self.conditions() if self.resumable else None
-        natural = self.layout.natural(x)
+        natural = x if self.logarithmic is None else self.layout.natural(x)
         argument, inputs = self.layout.bind(natural, need != "value" or not self.derivative_free)
         self._graph = None
         vectors: list[Tensor] = []
@@ -125,12 +131,14 @@ class LossObjective(Objective):
         except SolveError as error:
             self._fail(error)
             return None
-        stretch = self.layout.stretch(natural)
+        stretch = None if self.logarithmic is None else self.layout.stretch(natural)
         if need == "residuals":
             self._graph = vectors, inputs, stretch
         elif gradient is not None and stretch is not None:
             gradient = gradient * stretch
-        return Point(x, loss, gradient, Payload(_detached(extras) if extras else (), conditions))
+        if gradient is not None and self.box is not None:
+            gradient = self.box.tame(x, gradient)
+        return Point(x, loss, gradient, Payload(_detached(extras), conditions) if extras or conditions else _NOTHING)
 
     def _fail(self, error: SolveError) -> None:
         self.failure = f"a solve failed: {str(error).rstrip('.')}"
@@ -173,14 +181,16 @@ class LossObjective(Objective):
         if need == "residuals":
             vectors.append(output.vector if isinstance(output, Residuals) else loss.reshape(1))
         loss = loss.detach()
-        if loss.device != self.layout.device:
+        if not (loss.is_cpu and self._on_cpu):
             loss = loss.to(self.layout.device)
         return loss, jacobian.join(self.layout, parts) if parts else None, extras
 
     def _scalar(self, output: Any, need: Need) -> Tensor:
         if isinstance(output, Residuals):
             return output.value
-        if isinstance(output, Tensor):
+        if isinstance(output, Tensor) and output.dtype is self.layout.dtype and not output.ndim:
+            loss = output
+        elif isinstance(output, Tensor):
             if output.numel() != 1:
                 raise ValueError(
                     f"The loss must be a scalar, but has shape {tuple(output.shape)}. Return its sum or mean, or "
@@ -190,7 +200,7 @@ class LossObjective(Objective):
                 raise TypeError("The loss is complex. Return a real number, such as its absolute value.")
             loss = output if not output.dim() else output.reshape(())
             loss = loss if loss.is_floating_point() else loss.to(self.layout.dtype)
-        elif isinstance(output, numbers.Real):
+        elif isinstance(output, numbers.Real) or (isinstance(output, np.ndarray) and not output.ndim):
             loss = self.layout.start.new_full((), float(output))
         else:
             raise TypeError(
