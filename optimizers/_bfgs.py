@@ -48,15 +48,15 @@ class BFGS(QuasiNewton):
         growth = min(expected / product, 10.0) if expected > 2 * product else 1.0
         inverse_hessian = curvature["inverse_hessian"]
         image = inverse_hessian.mv(change)
-        # The update subtracts (s u' + u s') / s'y, with u = Hy - (y'Hy / s'y + 1) s / 2.
-        other = image.addcmul_(change.dot(image), step, value=-0.5 / product).add_(step, alpha=-0.5 / growth)
         weight = -growth / product
-        if step.shape[0] <= 64:  # fewer calls, where a call costs more than a pass over the matrix
-            updated = inverse_hessian.addr(step, other, beta=growth, alpha=weight).addr_(other, step, alpha=weight)
-        else:
-            left, right = torch.stack([step, other], dim=1), torch.stack([other, step])
-            updated = inverse_hessian.addmm(left, right, beta=growth, alpha=weight)
-        return {"inverse_hessian": updated}
+        if step.shape[0] <= 64:
+            # V'HV + ss' / s'y with V = 1 - ys' / s'y, a side at a time: fewer calls, which cost more than passes here.
+            half = inverse_hessian.addr(step, image, beta=growth, alpha=weight)
+            return {"inverse_hessian": half.addr_(step.addmv(half, change, beta=-1), step, alpha=-1 / product)}
+        # The same in one pass: it subtracts (s u' + u s') / s'y, with u = Hy - (y'Hy / s'y + 1) s / 2.
+        other = image.addcmul_(change.dot(image), step, value=-0.5 / product).add_(step, alpha=-0.5 / growth)
+        left, right = torch.stack([step, other], dim=1), torch.stack([other, step])
+        return {"inverse_hessian": inverse_hessian.addmm(left, right, beta=growth, alpha=weight)}
 
 
 @dataclass(frozen=True)

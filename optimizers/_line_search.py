@@ -1,8 +1,9 @@
 """A strong Wolfe line search that backs off from failed trials and trusts slopes inside the loss's noise.
 
-The step, the slopes and the bracket are tensors on the parameters' device, and the next step is interpolated there.
-The host reads one packet for each trial, from which it only chooses the branch. The conditions and the cubic are
-those of Nocedal and Wright, Numerical Optimization, chapter 3; the slack for noise follows Hager and Zhang (2005).
+The step, the slopes and the bracket are tensors on the parameters' device, and each step is placed there.
+The host reads one packet for each trial, from which it chooses the branch and how far into the bracket to go. The
+conditions and the cubic are those of Nocedal and Wright, Numerical Optimization, chapter 3; the slack for noise follows
+Hager and Zhang (2005).
 """
 
 import math
@@ -12,7 +13,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from ._objective import Objective, Point, constant, read
+from ._objective import Objective, Point, read, zero_and_one
 from ._trail import Trail, check_runaway, extend_trail, noise_ceiling, relative_sizes, rounding, runaway, unexplained
 
 FLATTENING = 0.9  # the share of the first slope that may remain
@@ -68,6 +69,8 @@ def aim(objective: Objective, point: Point, direction: Tensor, trail: Trail) -> 
     if box is not None:
         direction = direction * ~box.blocks(x, direction)
     slope = point.gradient.dot(direction)
+    if box is None and trail["last_reach"] <= 0.5:
+        return Ray(direction, slope, *read(slope, relative_sizes(trail, direction)))
     packet = [slope, relative_sizes(trail, direction)]
     crossings = None
     if box is not None:
@@ -108,6 +111,7 @@ class LineSearch:
         self.longest = min(longest, ray.first_crossing, MAX_REACH / ray.reach)
         self.decrease = 0.1 if guessed else 1e-4
         self.noise = trail["noise"]
+        self.slack = 2 * self.noise + rounding(objective, point.value)
         self.blocked = False  # whether any trial failed
 
     def run(self) -> Step | None:
@@ -115,9 +119,9 @@ class LineSearch:
         point, ray = self.point, self.ray
         if self.first > ray.first_crossing and (bent := self._bend()) is not None:
             return bent
-        first, like = min(self.first, self.longest), (point.x.dtype, point.x.device)
-        step = constant(1.0, *like) if first == 1 else point.x.new_full((), first)
-        origin = Trial(constant(0.0, *like), 0.0, point, ray.device_slope, ray.slope, point.value)
+        zero, one = zero_and_one(point.x.dtype, point.x.device)
+        step = one if self.first == 1 <= self.longest else point.x.new_full((), min(self.first, self.longest))
+        origin = Trial(zero, 0.0, point, ray.device_slope, ray.slope, point.value)
         trials = [origin]
         low, high, advances = origin, None, 0
         for count in range(1, MAX_TRIALS + 1):
@@ -138,7 +142,7 @@ class LineSearch:
                 step = self._extrapolate(origin, low)
                 continue
             # At a kink the slope never flattens, and before a cliff it need not.
-            if count >= 6 and high.slope > 0 and high.value < min(low.value, point.value - self._slack):
+            if count >= 6 and high.slope > 0 and high.value < min(low.value, point.value - self.slack):
                 return self._accept(low, high)
             if low is not origin and count >= (4 if high.point is None else 12) and low.value < point.value:
                 break
@@ -146,15 +150,11 @@ class LineSearch:
             if width * ray.size < self.objective.eps or width < 1e-3 * low.step:
                 break
             step = self._interpolate(low, high, advances)
-        on_limit = high is None or low.value < point.value - self._slack
+        on_limit = high is None or low.value < point.value - self.slack
         return self._accept(origin, low) if low is not origin and on_limit else None
 
-    @property
-    def _slack(self) -> float:
-        return 2 * self.noise + rounding(self.objective, self.point.value)
-
     def _place(self, step: Tensor) -> Tensor:
-        x, box, ray = torch.addcmul(self.point.x, step, self.ray.direction), self.objective.box, self.ray
+        x, box, ray = self.point.x.addcmul(step, self.ray.direction), self.objective.box, self.ray
         if box is None or ray.crossings is None:
             return x
         # Land exactly on the bounds that are met, whatever the rounding.
@@ -189,7 +189,7 @@ class LineSearch:
         return Step(point, trail, (origin, Trial(step, self.first, point, slopes[1] / step)), (before, after), False)
 
     def _is_low_enough(self, trial: Trial) -> bool:
-        return trial.value <= self.point.value + self.decrease * trial.step * self.ray.slope + self._slack
+        return trial.value <= self.point.value + self.decrease * trial.step * self.ray.slope + self.slack
 
     def _is_wolfe(self, trial: Trial) -> bool:
         return abs(trial.slope) <= -FLATTENING * self.ray.slope and self._is_low_enough(trial)
@@ -205,12 +205,13 @@ class LineSearch:
                 steepest = max(abs(near.slope), abs(far.slope), -self.ray.slope)
                 if 4 * width * steepest < excess <= ceiling and width * self.ray.reach < 0.1:
                     self.noise = max(self.noise, excess)
+        self.slack += 2 * (self.noise - known)
         return self.noise > known
 
     def _bracket(self, trials: list[Trial]) -> tuple[Trial, Trial | None]:
         """The last trial of the unbroken descent from the origin, and the one after it."""
         for low, high in pairwise(trials):
-            if not (high.slope < 0 and self._is_low_enough(high) and high.value <= low.value + self._slack):
+            if not (high.slope < 0 and self._is_low_enough(high) and high.value <= low.value + self.slack):
                 return low, high
         return trials[-1], None
 
@@ -227,23 +228,12 @@ class LineSearch:
     def _interpolate(self, low: Trial, high: Trial, advances: int) -> Tensor:
         if low.point is None or high.point is None:
             return torch.lerp(low.device_step, high.device_step, 0.5 if low.step else 0.1)
-        if high.slope > 0 and abs(high.value - low.value) < 5 * self._slack:
-            share = low.device_slope / (low.device_slope - high.device_slope)
+        if high.slope > 0 and abs(high.value - low.value) < 5 * self.slack:
+            share = low.slope / (low.slope - high.slope)
         else:
-            # The cubic through both ends, on [0, 1] and divided by the low end's descent, so nothing overflows.
-            descent = (low.device_step - high.device_step) * low.device_slope
-            rise = (high.point.loss - low.point.loss) / descent
-            end_slope = high.device_slope / -low.device_slope
-            square = 3 * rise + 2 - end_slope
-            cube = end_slope - 1 - 2 * rise
-            share = 1 / (square + (square * square + 3 * cube).sqrt())
-            if high.value > low.value:
-                # Against a steep wall the cubic is too timid and the parabola too bold (More and Thuente, 1994).
-                parabola = 0.5 / (rise + 1)
-                share = torch.minimum(share, (share * parabola).sqrt())
+            share = _cubic_minimum(low, high)
         least = (0.01, 0.1, 0.5)[min(advances, 2)]
-        share = share.nan_to_num(0.1).clamp(least, 0.9)
-        return torch.lerp(low.device_step, high.device_step, share.to(low.device_step.dtype))
+        return torch.lerp(low.device_step, high.device_step, min(max(share, least), 0.9))
 
     def _accept(self, other: Trial, trial: Trial) -> Step | None:
         if trial.point is None:
@@ -255,3 +245,21 @@ class LineSearch:
         wolfe = abs(trial.slope) <= -FLATTENING * ray.slope
         trail["hemmed"] = self.blocked and not wolfe
         return Step(trial.point, trail, (other, trial), slopes, wolfe)
+
+
+def _cubic_minimum(low: Trial, high: Trial) -> float:
+    """The share of the way from `low` to `high` at which the cubic through both is least, or 0.1 if it has none."""
+    # On [0, 1] and divided by the low end's descent, so nothing overflows.
+    descent = (low.step - high.step) * low.slope
+    if not descent > 0:
+        return 0.1
+    rise, end_slope = (high.value - low.value) / descent, high.slope / -low.slope
+    square, cube = 3 * rise + 2 - end_slope, end_slope - 1 - 2 * rise
+    discriminant = square * square + 3 * cube
+    if not discriminant >= 0 or not (denominator := square + math.sqrt(discriminant)):
+        return 0.1
+    share = 1 / denominator
+    if rise > 0 and share > 0:
+        # Against a steep wall the cubic is too timid and the parabola too bold (More and Thuente, 1994).
+        share = min(share, math.sqrt(share * 0.5 / (rise + 1)))
+    return 0.1 if math.isnan(share) else share

@@ -156,9 +156,9 @@ def read(*values: Tensor) -> list[float]:
 
 
 @lru_cache(maxsize=16)
-def constant(value: float, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """A shared 0-d tensor, not to be changed."""
-    return torch.full((), value, dtype=dtype, device=device)
+def zero_and_one(dtype: torch.dtype, device: torch.device) -> tuple[Tensor, Tensor]:
+    """Shared 0-d tensors, not to be changed."""
+    return torch.zeros((), dtype=dtype, device=device), torch.ones((), dtype=dtype, device=device)
 
 
 def largest(vector: Tensor) -> Tensor:
