@@ -15,7 +15,7 @@ lint: .venv-dev/ready
 	.venv-dev/bin/mypy
 
 bench: .venv-bench/ready
-	.venv-bench/bin/python benchmarks/peers.py
+	.venv-bench/bin/python -m benchmarks.peers
 
 .PRECIOUS: .venv-%/ready
 .venv-%/ready: pyproject.toml constraints.txt

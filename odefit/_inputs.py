@@ -1,7 +1,7 @@
 """What a user can hand to `solve` besides tensors: ensembles and doses."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
@@ -75,7 +75,10 @@ class Batched:
             if len(set(lengths)) > 1:
                 if min(lengths) < 1:
                     member = lengths.index(min(lengths))
-                    raise ValueError(f"Member {member} of Batched is {values[member]!r}; give each a non-empty series.")
+                    raise ValueError(
+                        f"Member {member} of Batched is {values[member]!r}; give each a non-empty series "
+                        "(for a member without doses, one dose of amount 0)."
+                    )
                 self._lengths = lengths
 
     def __len__(self) -> int:
@@ -83,6 +86,14 @@ class Batched:
 
     def __repr__(self) -> str:
         return f"Batched({self.values!r})"
+
+    def _misplaced(self, *_: Any) -> NoReturn:
+        raise TypeError(
+            "Batched reached f, which must see one member. Give it to solve as y0, ts or t0, or inside the dicts, "
+            "lists and tuples of params, and not in a closure or another object."
+        )
+
+    __neg__ = __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = __rtruediv__ = _misplaced
 
     def _tensor(self, name: str, dtype: torch.dtype, device: torch.device) -> Tensor:
         if self._lengths is None:

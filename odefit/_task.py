@@ -2,21 +2,21 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
 from ._methods.control import Limits, Progress
-from ._methods.shadow import Precision
 from ._methods.tableaus import Method
 from ._recording.field import Field
 
 # Columns of the clock. After these come the knots from 0 to the horizon, then the sorted output times.
 # Knots and outputs are distances from the origin, t0.
-ORIGIN, DIRECTION, LAST_SEGMENT, FIRST_KNOT = range(4)
+# END is the last output time itself, past which rounding must not carry f.
+ORIGIN, DIRECTION, END, LAST_SEGMENT, FIRST_KNOT = range(5)
 # Columns of the event table: the times between which f is evaluated, and the segment's own number. After these come
 # the coefficients of signals, then the infusion rates, if there are any.
 EARLIEST, LATEST, POSITION, FIRST_SIGNAL = range(4)
@@ -24,11 +24,12 @@ EARLIEST, LATEST, POSITION, FIRST_SIGNAL = range(4)
 STORAGE_BYTES = 256 * 2**20
 
 
-class Tolerances(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Tolerances:
     rtol: float
     atol: NDArray[np.float64]  # one number, or one for each component of the flat state
 
-    @property
+    @cached_property
     def floor(self) -> NDArray[np.float64]:
         """The size below which a component counts as zero."""
         return np.minimum(self.atol / (self.rtol + 1e-30), 1.0) + 1e-30
@@ -74,7 +75,7 @@ class Task:
 
     @property
     def needs_gradient(self) -> bool:
-        return any(x is not None and x.requires_grad for x in self.tensors)
+        return any(x.requires_grad for x in self.tensors if x is not None)
 
     @property
     def shadowed(self) -> bool:
@@ -84,10 +85,6 @@ class Task:
     def reseeds(self) -> bool:
         """Whether the shadow starts afresh in every segment, because a gradient may enter at any knot."""
         return any(x is not None and x.requires_grad for x in (self.table, self.jumps))
-
-    @property
-    def precision(self) -> Precision:
-        return Precision.of(self.method, self.tolerances.rtol, torch.finfo(self.y0.dtype).eps)
 
     def select(self, members: Tensor) -> "Task":
         """The same task for some of the members."""
@@ -101,8 +98,13 @@ class Task:
 
 class Outcome(NamedTuple):
     ys: Tensor  # NaN from a member's failure on
-    progress: Progress  # arrays with one entry for each member
+    report: NDArray[np.float64]  # each member's last `Progress`, as a row
     ends: Any  # (members, state size): the last accepted states, as a tensor or an array
+    complete: bool  # whether every member reached its end
+
+    @property
+    def progress(self) -> Progress:
+        return Progress._make(self.report.T)
 
 
 class Derivatives(Protocol):

@@ -14,7 +14,7 @@ from ._compat.state import PackedField
 from ._compat.steps import plan_steps
 from ._errors import SolveError, warn
 from ._solving.options import check_options
-from ._solving.solve import _Problem, _solve
+from ._solving.request import Request, answer
 
 __all__ = ["odeint", "odeint_adjoint"]
 
@@ -150,7 +150,7 @@ def _integrate(
         "auto" if method == "auto" else "dopri5", *_tightest(field, rtols, atols), steps.dt, steps.max_dt,
         steps.max_steps, sensitivity, checkpoints, engine, "raise",
     )._replace(method=steps.method)  # fmt: skip
-    solution, error = _solve(_Problem(field, field.y0, t, None, [], None, steps.breakpoints, ()), settings, None)
+    solution, error = answer(Request(field, field.y0, t, None, [], None, steps.breakpoints, ()), settings)
     if error is not None and error.reason == "max_steps":
         hint = "Here max_steps is options['max_num_steps'] times the number of intervals in t."
         raise SolveError(f"{error} {hint}", error.reason, error.time)

@@ -4,7 +4,7 @@ from dataclasses import replace
 from functools import cache
 from typing import Any
 
-from .._methods.tableaus import BOSH3, DOPRI5, EULER, HEUN, RODAS5P, TSIT5, Method, _hermite
+from .._methods.tableaus import BOSH3, DOPRI5, EULER, HEUN, RODAS5P, TSIT5, Method, hermite_bends
 
 # Hairer, Nørsett and Wanner, Solving ODEs I, tables II.1.1 and II.1.2. Without bends, outputs inside a step lie on its
 # chord, as they do in torchdiffeq.
@@ -27,7 +27,7 @@ _HEUN_EULER = Method(
     a=((1.0,), _HEUN_EULER_B[:-1]),
     b=_HEUN_EULER_B,
     error=(-1 / 2, 1 / 2, 0.0),
-    bends=_hermite(_HEUN_EULER_B),
+    bends=hermite_bends(_HEUN_EULER_B),
 )
 
 _METHODS = {
@@ -66,5 +66,5 @@ def with_cubic_outputs(method: Method) -> Method:
     """Adds a stage at the end of a fixed step, so that outputs lie on the cubic that has the slopes of both ends."""
     b = (*method.b, 0.0)
     return replace(
-        method, name=f"{method.name}_cubic", c=(*method.c, 1.0), a=(*method.a, method.b), b=b, bends=_hermite(b)
+        method, name=f"{method.name}_cubic", c=(*method.c, 1.0), a=(*method.a, method.b), b=b, bends=hermite_bends(b)
     )

@@ -9,7 +9,7 @@ from torch import Tensor
 from .._errors import warn
 from .._inputs import to_tensor
 from .._methods.tableaus import Method
-from .._solving.options import _count, _number
+from .._solving.options import check_count, check_number
 from .methods import find_method, with_cubic_outputs
 
 # `dtype` is that of torchdiffeq's clock. Here time is float64 on the host, which suits every device.
@@ -63,12 +63,12 @@ def _length(options: Mapping[str, Any], key: str) -> float | None:
     if isinstance(value, Tensor) and value.requires_grad:
         raise ValueError(f"options[{key!r}] requires a gradient, which it would not get. Detach it.")
     value = value.reshape(()) if isinstance(value, Tensor) and value.numel() == 1 else value
-    return _number(f"options[{key!r}]", value, "It is a length; the direction comes from t.")
+    return check_number(f"options[{key!r}]", value, "It is a length; the direction comes from t.")
 
 
 def _adaptive(method: Method, options: Mapping[str, Any], t: Tensor) -> Steps:
     # torchdiffeq counts afresh between each pair of outputs.
-    each = _count("options['max_num_steps']", options.get("max_num_steps", _STEPS_PER_INTERVAL))
+    each = check_count("options['max_num_steps']", options.get("max_num_steps", _STEPS_PER_INTERVAL))
     marks = [_times(options[key], f"options[{key!r}]") for key in ("jump_t", "step_t") if key in options]
     first, longest = _length(options, "first_step"), _length(options, "max_step")
     return Steps(method, first, longest, each * max(len(t) - 1, 1), torch.cat(marks) if marks else ())

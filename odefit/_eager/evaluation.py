@@ -27,7 +27,7 @@ def changed(what: str) -> RuntimeError:
 class Evaluator(ABC):
     """Gives f on flat states: `(size,)` for one member, and `(members, size)` for an ensemble."""
 
-    opaque = False
+    opaque = grad_mode = False
     unseen = 0  # which of time and state f uses in a way that autograd cannot follow
 
     def __init__(self, task: Task) -> None:
@@ -107,7 +107,7 @@ class Watched(Evaluator):
         super().__init__(task)
         self._known = {id(x) for x in self.field.inputs}
         self._generators = self.field.recorder.generators
-        self._grad_mode = torch.is_grad_enabled()
+        self.grad_mode = torch.is_grad_enabled()
         self._repeating = self._random = False
         self._state: RandomState | None = None
         self._used: set[int] = set()
@@ -145,7 +145,7 @@ class Watched(Evaluator):
                     self._known.add(id(tensor))
                     field.inputs.append(tensor)
                     field.batched += (False,)
-            if self._grad_mode and (recorder.cuts or recorder.reads):
+            if self.grad_mode and (recorder.cuts or recorder.reads):
                 self._check_gradient(recorder, t, y, inputs)
         tracked = y.requires_grad or t.requires_grad or any(x.requires_grad for x in (*field.inputs, *tensors_in(row)))
         return result if tracked and torch.is_grad_enabled() else result.detach()

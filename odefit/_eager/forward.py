@@ -35,6 +35,7 @@ class Forward:
         self.carry = stepper.first_carry(task.tensors)
         self.atol = moved(torch.from_numpy(task.tolerances.atol), task.y0)
         self.shadow = ShadowPath(stepper, self.carry.y) if task.shadowed else None
+        self._inputs = len(task.field.inputs)
         self._outputs: list[Tensor] = []
         self._places: list[Indices] = []
         self._ended: list[tuple[Indices, Progress, Tensor]] = []
@@ -48,9 +49,11 @@ class Forward:
                 self._round()
         members, progress, ends = zip(*self._ended, strict=True)
         order = np.argsort(np.concatenate(members))
-        final = Progress._make(np.concatenate(parts)[order] for parts in zip(*progress, strict=True))
+        report = np.concatenate([np.stack(at, axis=1) for at in progress])[order]
         ys = place_outputs(self.stepper, self._outputs, self._places)
-        return Outcome(ys, final, torch.cat(ends)[self.stepper.index(order)])
+        return Outcome(
+            ys, report, torch.cat(ends)[self.stepper.index(order)], bool((report[:, 0] == Status.DONE).all())
+        )
 
     def _clock(self, column: Any) -> NDArray[np.float64]:
         values: NDArray[np.float64] = self.stepper.clock[self.stepper.clock_rows(self.members), column]
@@ -92,6 +95,9 @@ class Forward:
         used = evaluator.used()
         if evaluator.random:  # the shadow would measure only the noise
             self.shadow = None
+        elif evaluator.grad_mode and task.method.adaptive and len(task.field.inputs) > self._inputs:
+            self._inputs = len(task.field.inputs)  # f has taken a branch with new tensors that need a gradient
+            self.shadow = ShadowPath(stepper, start.y)
         with torch.no_grad():
             error, eigenvalue = self._measure(move, start, step)
             trial = Trial(target, knot, at.segment >= self._clock(LAST_SEGMENT), self._horizon(), error, eigenvalue)

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from .._checkpoints import Checkpoints
 from .._methods.steps import Step
+from .._recording.recorder import next_node
 from .._task import STORAGE_BYTES, Outcome, Task
 from .evaluation import changed, evaluator_for
 from .forward import Forward, output_places, place_outputs
@@ -71,7 +72,7 @@ class EagerRun:
         self, index: int, sources: Sources, carry: Carry
     ) -> tuple[list[tuple[int, Tensor]], Carry, Tensor | None]:
         """Repeat a round under autograd. Its leaves are numbered: the carry's two parts, then `task.tensors`."""
-        first_node = torch.autograd._get_sequence_nr()  # type: ignore[attr-defined]
+        first_node = next_node()
         carry = Carry._make(part.detach().requires_grad_() for part in carry)
         leaves = [(i, x) for i, x in enumerate((*carry, None, *sources[1:])) if x is not None and x.requires_grad]
         with torch.enable_grad():
@@ -171,5 +172,5 @@ def _pull(
 
 def _is_inconsistent(backward: list[Tensor], forward: list[Tensor]) -> Tensor:
     """Whether the two sides of <1, J v> = <J^T 1, v> differ by more than rounding."""
-    terms = torch.cat([x.reshape(-1) for x in (*backward, *(-x for x in forward))])
+    terms = torch.cat([x.reshape(-1).to(forward[0]) for x in (*backward, *(-x for x in forward))])
     return torch.gt(terms.sum().abs(), torch.finfo(terms.dtype).eps ** 0.5 * terms.abs().sum())

@@ -36,7 +36,8 @@ def largest_eigenvalue(step: Step, allowed: Tensor) -> Tensor:
 class ShadowPath:
     def __init__(self, stepper: Stepper, y: Tensor) -> None:
         self.stepper, task = stepper, stepper.task
-        self.scalars, self._precision = filled(Shadow, task.members or 1), task.precision
+        self.scalars = filled(Shadow, task.members or 1)
+        self._precision = shadow.Precision.of(task.method, task.tolerances.rtol, torch.finfo(y.dtype).eps)
         self.floor = moved(torch.from_numpy(task.tolerances.floor), y)
         self._offset = self._activity = self._next_offset = self._next_activity = torch.zeros_like(y)
         self._pull = self.scalars.gain
@@ -53,8 +54,9 @@ class ShadowPath:
         return moved(self.stepper.scalar(values), self._offset)
 
     def _inputs(self, start: Start, gain: NDArray[np.float64]) -> tuple[list[Tensor], list[bool]]:
-        if len(self._moved[1]) != len(start.system.inputs) or not np.array_equal(gain, self._moved[0]):
-            inputs, batched = list(start.system.inputs), list(start.system.batched)
+        if not np.array_equal(gain, self._moved[0]):
+            field, known = self.stepper.task.field, len(start.system.inputs)  # this step may have captured more
+            inputs, batched = [*start.system.inputs, *field.inputs[known:]], list(field.batched)
             for i, direction in self._directions.items():
                 x = inputs[i]
                 offset = shadow.parameter_offset(Vectors, x, direction)

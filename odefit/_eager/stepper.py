@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .._methods.steps import Step, mean_slope, take_step
 from .._recording.field import RandomState
-from .._task import DIRECTION, FIRST_KNOT, ORIGIN, Task
+from .._task import DIRECTION, END, FIRST_KNOT, ORIGIN, Task
 from .evaluation import Evaluator
 from .system import System, moved
 
@@ -65,6 +65,7 @@ class Stepper:
         self.many = task.members is not None
         self.clock = task.clock.detach().numpy()
         self.first_output = self.clock.shape[1] - task.outputs
+        self._ends = np.sort(self.clock[:, [ORIGIN, END]], axis=1)
         self._weights = np.array([self.method.b, *self.method.bends])
 
     def index(self, rows: NDArray[Any]) -> Tensor:
@@ -103,7 +104,8 @@ class Stepper:
         if self.many and any(batched) and len(move.members) != self.task.members:
             members = self.index(move.members)
             inputs = [x[members] if varies else x for x, varies in zip(inputs, batched, strict=True)]
-        system = System(self.evaluator, inputs, batched, None if table is None else self._segment_row(table, move))
+        row, ends = None if table is None else self._segment_row(table, move), self._ends[rows]
+        system = System(self.evaluator, inputs, batched, row, (self.scalar(ends[:, 0]), self.scalar(ends[:, 1])))
         if jumps is not None and move.entering.any():
             y = self.choose(move.entering, self.jump(y, self._segment_row(jumps, move)), y)
         times: Any = self.clock[rows, ORIGIN], self.clock[rows, DIRECTION], move.start, move.stop

@@ -34,23 +34,32 @@ def moved(scalar: Any, like: Tensor) -> Any:
     return scalar.to(like.dtype).to(like.device) if isinstance(scalar, Tensor) else scalar
 
 
+def _clamped(t: Tensor, earliest: Any, latest: Any) -> Tensor:
+    """Moves a time by a few ulps at most, so its derivative stays one."""
+    inside = t.detach().clamp(earliest, latest)
+    return inside + (t - t.detach()) if t.requires_grad else inside
+
+
 @dataclass
 class System:
     evaluator: Evaluator
     inputs: Sequence[Tensor]
     batched: Sequence[bool]
     row: Tensor | None
+    ends: tuple[Any, Any] = (-math.inf, math.inf)  # the earliest and the latest time of the solve
 
     def __call__(self, t: Any, y: Tensor) -> Tensor:
         return self._slope(self._time(t, y), y)
 
     def _time(self, t: Any, y: Tensor) -> Tensor:
-        time: Tensor = moved(t, y) if isinstance(t, Tensor) else torch.scalar_tensor(t, dtype=y.dtype, device=y.device)
+        if isinstance(t, Tensor):
+            time: Tensor = moved(_clamped(t, *self.ends), y)
+        else:
+            time = torch.scalar_tensor(min(max(t, self.ends[0]), self.ends[1]), dtype=y.dtype, device=y.device)
         if self.row is None:
             return time
-        earliest, latest = (self.row.detach()[..., column].reshape(time.shape) for column in (EARLIEST, LATEST))
-        inside = time.detach().clamp(earliest, latest)  # each side of a knot sees its own side of f
-        return inside + (time - time.detach()) if time.requires_grad else inside
+        # Each side of a knot sees its own side of f.
+        return _clamped(time, *(self.row.detach()[..., column].reshape(time.shape) for column in (EARLIEST, LATEST)))
 
     def _slope(self, t: Tensor, y: Tensor) -> Tensor:
         slope = self.evaluator(t, y, self.row, self.inputs, self.batched)
@@ -76,6 +85,8 @@ class System:
             gap = torch.as_tensor(gap).where(torch.as_tensor(gap) != 0, 1e-8).double()
             by_time = (4 * self(t + gap, y) - self(t + 2 * gap, y) - 3 * slope) / moved(2 * gap, y)
         scale = moved(shift, y)[..., None] if isinstance(shift, Tensor) else shift
+        # Where f is finite but its slope is not, at a zero concentration, the slope counts as zero.
+        jacobian, by_time = (x.nan_to_num(0.0, 0.0, 0.0) for x in (jacobian, by_time))
         identity = torch.eye(y.shape[-1], dtype=y.dtype, device=y.device)
         factors, pivots, _ = torch.linalg.lu_factor_ex(identity - scale * jacobian)
         return slope, by_time, lambda right: torch.linalg.lu_solve(factors, pivots, right[..., None])[..., 0]

@@ -47,7 +47,7 @@ class Progress(NamedTuple):
     evaluations: Scalar = 0.0
     log_error: Scalar = -9.0  # of the last accepted step
     cautious: Scalar = 0.0  # 1 after a rejection
-    fruitless: Scalar = 0.0  # trials that were not finite since the last useful step
+    fruitless: Scalar = 0.0  # recent trials that were not finite; useful steps wear the count down
     stiffness: Scalar = 0.0  # running mean of h times the largest eigenvalue
     outputs: Scalar = 0.0  # how many are written
 
@@ -125,17 +125,17 @@ def _adapt(
         step_size=xp.where(landed, xp.maximum(proposal, at.step_size), proposal),
         log_error=xp.where(informative, xp.maximum(log_error, -9.0), at.log_error),
         cautious=xp.where(accepted, 0.0, 1.0),
-        fruitless=xp.where(useful, 0.0, xp.where(finite, at.fruitless, at.fruitless + 1)),
+        fruitless=xp.where(useful, 0.8 * at.fruitless, xp.where(finite, at.fruitless, at.fruitless + 1)),
         stiffness=xp.where(informative, at.stiffness + 0.1 * (stiffness - at.stiffness), at.stiffness),
     )
 
 
 def _trouble(xp: Any, limits: Limits, at: Progress, trial: Trial) -> Scalar:
-    spent = at.steps + at.rejected
+    spent = at.steps + at.rejected - at.segment  # a step that lands on a knot is free
     ahead = (trial.horizon - at.time) / xp.minimum(at.step_size, limits.max_dt)
     too_long = (ahead > limits.stiff_steps) | ((spent + ahead > limits.max_steps) & is_finite(limits.stiff_steps))
     too_small = at.step_size <= _TIME_RESOLUTION * at.time + 1e-300
     status = xp.where(spent >= limits.max_steps, float(Status.MAX_STEPS), float(Status.RUNNING))
     status = xp.where(too_long & (at.stiffness > limits.stiff_level), float(Status.STIFF), status)
-    cause = xp.where(at.fruitless > 0, float(Status.NOT_FINITE), float(Status.STEP_UNDERFLOW))
+    cause = xp.where(at.fruitless >= 1, float(Status.NOT_FINITE), float(Status.STEP_UNDERFLOW))
     return xp.where(too_small | (at.fruitless >= _MOST_FRUITLESS_TRIALS), cause, status)

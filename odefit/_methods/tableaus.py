@@ -53,7 +53,7 @@ def _bends(b: Row, *powers: Row) -> tuple[Row, ...]:
     return tuple(zip(*stages, strict=True))
 
 
-def _hermite(b: Row, bump: Row = ()) -> tuple[Row, ...]:
+def hermite_bends(b: Row, bump: Row = ()) -> tuple[Row, ...]:
     """The cubic that matches the first and last stages' slopes, plus θ² (1 - θ)² `bump`."""
     first = [(i == 0) - weight for i, weight in enumerate(b)]
     second = [weight - (i == len(b) - 1) - first[i] for i, weight in enumerate(b)]
@@ -117,7 +117,7 @@ DOPRI5 = Method(
     ),
     b=_DOPRI5_B,
     error=(71 / 57600, 0.0, -71 / 16695, 71 / 1920, -17253 / 339200, 22 / 525, -1 / 40),
-    bends=_hermite(
+    bends=hermite_bends(
         _DOPRI5_B,
         (
             -12715105075 / 11282082432, 0.0, 87487479700 / 32700410799, -10690763975 / 1880347072,
@@ -135,7 +135,7 @@ BOSH3 = Method(
     a=((1 / 2,), (0.0, 3 / 4), _BOSH3_B[:-1]),
     b=_BOSH3_B,
     error=(-5 / 72, 1 / 12, 1 / 9, -1 / 8),
-    bends=_hermite(_BOSH3_B),
+    bends=hermite_bends(_BOSH3_B),
 )
 
 EULER = Method(name="euler", order=1, c=(), a=(), b=(1.0,))
@@ -147,7 +147,7 @@ RK4 = Method(
     c=(1 / 2, 1 / 2, 1.0),
     a=((1 / 2,), (0.0, 1 / 2), (0.0, 0.0, 1.0)),
     b=_RK4_B,
-    bends=_hermite(_RK4_B),
+    bends=hermite_bends(_RK4_B),
 )
 
 # Rodas5P: G. Steinebach, BIT Numerical Mathematics 63 (2023), article 27. L-stable and stiffly accurate.

@@ -24,6 +24,7 @@ _SLOPES: dict[str, Callable[..., Sequence[Operand | None]]] = {
     "mul": lambda r, a, b: (b, a),
     "fma": lambda r, a, b, c: (b, a, 1),
     "scale": lambda r, a, b: (b, a),
+    "product": lambda r, a, b: (b, a),
     "div": lambda r, a, b: (1 / b, -r / b),
     "abs": lambda r, a: ((a > 0) - (a < 0),),
     "sqrt": lambda r, a: (0.5 / r,),
@@ -54,8 +55,9 @@ _SLOPES: dict[str, Callable[..., Sequence[Operand | None]]] = {
     "narrow": lambda r, a: (1,),
     "surrogate": lambda r, value, stand_in: (None, 1),
 }
-# A zero tangent times an infinite slope is zero. These slopes can be infinite where the value is finite.
-_SINGULAR = frozenset({"sqrt", "pow", "scale", "log", "asin", "acos", "acosh"})
+# These can have an infinite slope, or an infinite value that a later operation tames, as in
+# 1 / (1 + K / x) or 1 / (1 + exp(-x)). From them on, zero times infinity is zero.
+_SINGULAR = frozenset({"sqrt", "pow", "div", "exp", "log", "asin", "acos", "acosh"})
 _LINEAR = frozenset({"where", "route", "contract", "call", "result", "solve"})
 
 
@@ -69,10 +71,20 @@ def active_nodes(order: Sequence[Node], sources: Sequence[Node]) -> set[Node]:
     return active
 
 
+def _after_singular(order: Sequence[Node]) -> set[Node]:
+    found: set[Node] = set()
+    for node in order:
+        if (node.op in _SINGULAR and (node.op != "div" or node.args[1].op != "const")) or not found.isdisjoint(
+            node.args
+        ):
+            found.add(node)
+    return found
+
+
 def _chain(tangent: Node, slope: Operand, absorbing: bool) -> Node:
     if not isinstance(slope, Node):
         return tangent if slope == 1 else -tangent
-    return apply("scale" if absorbing and slope.op != "const" else "mul", tangent, slope)
+    return apply("product" if absorbing and slope.op != "const" else "mul", tangent, slope)
 
 
 def _sum(terms: Sequence[Node]) -> Node:
@@ -82,7 +94,7 @@ def _sum(terms: Sequence[Node]) -> Node:
 def jvp(outputs: Sequence[Node], tangents: Mapping[Node, Node]) -> list[Node]:
     """How the outputs change when the given nodes change by their tangents."""
     order = g.topological(outputs)
-    active, found = active_nodes(order, list(tangents)), dict(tangents)
+    active, found, absorbing = active_nodes(order, list(tangents)), dict(tangents), _after_singular(order)
     results: dict[Node, list[Node]] = {}
     for node in order:
         if node not in active or node in found:
@@ -94,11 +106,11 @@ def jvp(outputs: Sequence[Node], tangents: Mapping[Node, Node]) -> list[Node]:
         elif node.op == "result":
             found[node] = results[node.args[0]][node.attr]
         else:
-            found[node] = g.expand(g.cast(_push(node, given), node.dtype), node.size)
+            found[node] = g.expand(g.cast(_push(node, given, node in absorbing), node.dtype), node.size)
     return [found.get(node) or g.zeros(node.size, node.dtype) for node in outputs]
 
 
-def _push(node: Node, tangents: Sequence[Node | None]) -> Node:
+def _push(node: Node, tangents: Sequence[Node | None], absorbing: bool) -> Node:
     args, present = node.args, [(i, x) for i, x in enumerate(tangents) if x is not None]
     if node.op == "where":
         return g.where(args[0], tangents[1] or 0.0, tangents[2] or 0.0)
@@ -109,7 +121,7 @@ def _push(node: Node, tangents: Sequence[Node | None]) -> Node:
             [Node(node.op, (*args[:i], x, *args[i + 1 :]), node.size, node.dtype, node.attr) for i, x in present]
         )
     slopes = _SLOPES[node.op](node, *args)
-    return _sum([_chain(x, slope, node.op in _SINGULAR) for i, x in present if (slope := slopes[i]) is not None])
+    return _sum([_chain(x, slope, absorbing) for i, x in present if (slope := slopes[i]) is not None])
 
 
 class _Sums:
@@ -134,7 +146,7 @@ class _Sums:
 def vjp(cotangents: Sequence[tuple[Node, Node]], sources: Sequence[Node]) -> list[Node]:
     """The gradient, with respect to the source leaves, of the sum of each node times its cotangent."""
     order = g.topological([node for node, _ in cotangents])
-    active, sums = active_nodes(order, sources), _Sums()
+    active, sums, absorbing = active_nodes(order, sources), _Sums(), _after_singular(order)
     unused: set[Node] = set()  # nodes in a branch of `where`, whose slopes may be NaN when it is not taken
     results: dict[Node, dict[int, Node]] = {}
     for node, cotangent in cotangents:
@@ -151,7 +163,7 @@ def vjp(cotangents: Sequence[tuple[Node, Node]], sources: Sequence[Node]) -> lis
             if node.op == "result":
                 results.setdefault(node.args[0], {})[node.attr] = arrived
             else:
-                _pull(node, arrived, active, sums, node in unused)
+                _pull(node, arrived, active, sums, node in unused or node in absorbing)
     return [sums.get(node) or g.zeros(node.size, node.dtype) for node in sources]
 
 
@@ -173,7 +185,7 @@ def _pull(node: Node, cotangent: Node, active: set[Node], sums: _Sums, absorbing
             if i:
                 sums.add(arg, g.where(args[0], cotangent, 0.0) if i == 1 else g.where(args[0], 0.0, cotangent))
         elif (slope := slopes[i]) is not None:
-            sums.add(arg, _chain(cotangent, slope, absorbing or node.op in _SINGULAR))
+            sums.add(arg, _chain(cotangent, slope, absorbing))
 
 
 def forward_function(function: Function, mask: tuple[bool, ...]) -> Function:

@@ -27,7 +27,7 @@ F32, F64 = "f32", "f64"
 ELEMENTWISE = names(
     """add sub mul div neg fma abs sqrt pow exp expm1 log log1p sin cos tan asin acos atan atan2 sinh cosh tanh asinh
     acosh atanh erf erfc floor ceil round trunc fmod maximum minimum lt le eq ne where cast narrow detach surrogate
-    scale copysign power_of_two exponent mantissa"""
+    scale product copysign power_of_two exponent mantissa"""
 )
 _INLINED_COST = 48  # a function with more operations than this is compiled once and called
 
@@ -65,6 +65,9 @@ class Node:
             return self
         half = self ** (exponent // 2)
         return half * half * self if exponent % 2 else half * half
+
+    def __mod__(self, period: float) -> "Node":
+        return self - period * floor(self / period)
 
     def __neg__(self) -> "Node":
         return apply("neg", self)

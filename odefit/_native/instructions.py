@@ -47,6 +47,11 @@ def instruction(code: Code, node: Node, args: Sequence[str], width: int) -> str:
         case "scale":  # a product that is zero whenever its first factor is
             product = code.let(f"fmul {kind} {args[0]}, {args[1]}")
             return code.select(code.truth(args[0], dtype, width), product, "zeroinitializer", dtype, width)
+        case "product":  # one that is zero whenever either factor is
+            both = code.let(
+                f"and <{width} x i1> {code.truth(args[0], dtype, width)}, {code.truth(args[1], dtype, width)}"
+            )
+            return code.select(both, code.let(f"fmul {kind} {args[0]}, {args[1]}"), "zeroinitializer", dtype, width)
         case "cast":
             return code.let(
                 f"{'fpext' if dtype == F64 else 'fptrunc'} {vector(node.args[0].dtype, width)} {args[0]} to {kind}"

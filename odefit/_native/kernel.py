@@ -10,9 +10,10 @@ import ctypes
 import os
 import struct
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
+from operator import itemgetter
 from typing import Any
 
 from . import graph as g
@@ -31,14 +32,14 @@ if hasattr(os, "register_at_fork"):
 class Compiled:
     function: Any
     owner: Any  # the execution engine; the code is freed with it
-    names: tuple[str, ...]
+    values_of: Callable[[Mapping[str, float]], Any]  # picks the header's values by name
     layout: struct.Struct
     state_bytes: int
     scratch_bytes: int
     record_bytes: int
 
     def header(self, values: Mapping[str, float]) -> bytes:
-        return self.layout.pack(*[values[name] for name in self.names])
+        return self.layout.pack(*self.values_of(values))
 
 
 class Kernel:
@@ -178,7 +179,7 @@ class Kernel:
             function = _SIGNATURE(engine.get_function_address("kernel"))
         layout = struct.Struct("=" + "".join(self._header.values()))
         sizes = (self._state.size + _MARGIN, self._module.scratch.size + _MARGIN, self._record_bytes)
-        return Compiled(function, engine, tuple(self._header), layout, *sizes)
+        return Compiled(function, engine, itemgetter(*self._header), layout, *sizes)
 
 
 @cache

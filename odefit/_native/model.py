@@ -51,11 +51,11 @@ class Model:
         outputs = [g.concatenate(group, self.dtype) for group in derived]
         self.prepare = Function(packed, g.substitute(outputs, _split(packed[0], raw[0]) | _split(packed[1], raw[1])))
 
-        time, row = g.leaf(1, F64), g.leaf(max(shape.columns, 1), self.dtype)
+        time, row = g.leaf(1, F64), g.leaf(max(shape.columns, 2), self.dtype)
         active, passive = (g.leaf(x.size, self.dtype) for x in outputs)
         t = g.cast(time, self.dtype)
-        if shape.columns:  # each side of a knot sees its own side of f
-            t = g.apply("surrogate", g.minimum(g.maximum(t, row[EARLIEST]), row[LATEST]), t)
+        # Each side of a knot sees its own side of f. Without a table, the row holds the solve's own ends.
+        t = g.apply("surrogate", g.minimum(g.maximum(t, row[EARLIEST]), row[LATEST]), t)
         given = _split(active, derived[0]) | _split(passive, derived[1]) | {lowered.t: t, lowered.row: row}
         [slope] = g.substitute([lowered.slope], given)
         slope = slope + row[-self.size :] if shape.infused else slope

@@ -7,11 +7,8 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-import numpy as np
-from numpy.typing import NDArray
 from torch import Tensor
 
-from .._methods.shadow import pattern
 from .._recording.field import Field
 from .._recording.tape import Site, Tape
 from .._task import Task
@@ -104,7 +101,6 @@ class Program:
         self.sizes = [x.size for x in lowered.inputs]
         self.order = sorted(range(len(self.sizes)), key=lambda i: shape.batched[i])  # as `Model` packs them
         self._kernels: OrderedDict[Any, Compiled] = OrderedDict()
-        self.pattern = lru_cache(maxsize=8)(self._pattern)
 
     def _kernel(self, key: Any, build: Callable[[], Compiled]) -> Compiled:
         kernel = self._kernels.get(key)
@@ -119,13 +115,6 @@ class Program:
 
     def derivative(self, sweep: type[AdjointSweep | TangentSweep], needs: Sequence[bool]) -> Compiled:
         return self._kernel((sweep, *needs[1:]), lambda: sweep(self.lowered, self.shape, needs).build())
-
-    def _pattern(self, needs: tuple[bool, ...]) -> NDArray[Any]:
-        """The shadow's direction for the state, then for the packed inputs."""
-        n = self.lowered.y.size
-        starts = np.cumsum([n, *self.sizes])
-        parts = [pattern(n), *(needs[i] * pattern(self.sizes[i], int(starts[i])) for i in self.order), np.zeros(1)]
-        return np.concatenate(parts).astype(np.float64 if self.lowered.y.dtype == g.F64 else np.float32)
 
 
 def program_for(task: Task) -> Program:

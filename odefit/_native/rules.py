@@ -294,6 +294,7 @@ ARRAY_RULES: dict[str, Callable[..., Array]] = {
     "rmatmul": lambda a, b: _matmul(b, a),
     **dict.fromkeys(("addmm", "addmv"), lambda x, a, b: x.map(Node.__add__, _matmul(a, b))),
     "linear": _linear,
+    "inner": lambda a, b: _matmul(a, b.view(torch.t)),
     "outer": lambda a, b: contract(a, "i", b, "j", "ij"),
     "einsum": _einsum,
     "cross": _cross,

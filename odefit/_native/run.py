@@ -4,11 +4,15 @@ Members are cut into *jobs* by their number alone, so results do not depend on h
 runs in *slices* of a bounded number of steps, between which Python can take Ctrl-C and checkpoints.
 """
 
+import array
+import ctypes
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass
+from functools import lru_cache
+from itertools import chain, starmap
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -16,103 +20,132 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from .._checkpoints import Checkpoints
-from .._methods.control import Progress
-from .._task import STORAGE_BYTES, Outcome, Task
+from .._methods.control import Limits, Progress, Status
+from .._methods.shadow import Precision, pattern
+from .._task import STORAGE_BYTES, Outcome, Task, Tolerances
 from .adjoint import AdjointSweep, TangentSweep
 from .kernel import Compiled
-from .program import program_for
+from .program import Program, program_for
 
+_CPU = torch.device("cpu")
 _NAMES = ("y0", "clock", "table", "jumps")
 _SLICE_WORK = 2e8  # arithmetic operations in a slice: some tens of milliseconds
-_JOB_WORK = 5e4  # in one step of all of a job's members, at the least
+_JOB_WORK = 2e5  # in one step of all of a job's members, at the least
 _MOST_JOBS = 64
+_MOST_COPIED = 2**16  # elements of a constant that is copied, in case NumPy changes it before the backward pass
 _OUTPUTS = Progress._fields.index("outputs")
+_NUMPY = {torch.float32: np.float32, torch.float64: np.float64}
 
 Slice = tuple[Tensor, int]  # a tape, and how many records it holds
 
 
 def _memory(size: int) -> Tensor:
-    return torch.empty(size, dtype=torch.uint8, device="cpu")
+    return torch.empty(size, dtype=torch.uint8, device=_CPU)
 
 
-def _state(kernel: Compiled) -> Tensor:
-    return torch.zeros(kernel.state_bytes, dtype=torch.uint8, device="cpu")
+def _address(values: NDArray[Any]) -> int:
+    return ctypes.addressof(ctypes.c_char.from_buffer(values)) if values.size else 0
 
 
-def _address(array: NDArray[Any]) -> int:
-    address: int = array.__array_interface__["data"][0]
-    return address
+class _Workspace:
+    """A kernel's state, at first zero, and its scratch memory."""
+
+    def __init__(self, kernel: Compiled) -> None:
+        self.size = kernel.state_bytes
+        self._memory = _memory(-(-self.size // 64) * 64 + kernel.scratch_bytes)
+        self.state = self._memory.data_ptr()
+        self.scratch = self.state + -(-self.size // 64) * 64
+        ctypes.memset(self.state, 0, self.size)
+
+    def save(self) -> bytes:
+        return ctypes.string_at(self.state, self.size)
+
+    def load(self, state: bytes) -> None:
+        ctypes.memmove(self.state, state, self.size)
 
 
-@dataclass
+@dataclass(slots=True)
 class _Job:
-    index: int
-    first: int
-    stop: int
-    slices: list[Slice] = field(default_factory=list)  # the first slices' tapes
-    checkpoints: Checkpoints[Tensor] | None = None  # the kernel's state before the later ones
+    place: dict[str, float]  # its number, its first member and the one after its last
+    slices: list[Slice]  # the first slices' tapes
+    checkpoints: Checkpoints[bytes] | None = None  # the kernel's state before the later ones
+
+
+class _Setup:
+    """All that a run derives from its settings, which the thousands of solves of a fit share."""
+
+    def __init__(
+        self, program: Program, members: int, tolerances: Tolerances, limits: Limits, dtype: torch.dtype, needs: Any
+    ) -> None:
+        lanes, n = program.shape.lanes, program.lowered.y.size
+        blocks = max(math.ceil(_JOB_WORK / program.step_work), math.ceil(members / lanes / _MOST_JOBS))
+        starts = range(0, members, blocks * lanes)
+        self.jobs: list[dict[str, float]] = [
+            {"job": i, "first": first, "stop": min(first + starts.step, members)} for i, first in enumerate(starts)
+        ]
+        self.names = [*_NAMES, *(f"input{i}" for i in range(len(program.sizes)))]
+        self._atol = np.empty((2, n), dtype=_NUMPY[dtype])
+        self._atol[0], self._atol[1] = tolerances.atol, tolerances.floor
+        # The shadow's direction for the state, then for the inputs as they are packed.
+        places = np.cumsum([n, *program.sizes])
+        parts = [needs[i] * pattern(program.sizes[i], int(places[i])) for i in program.order]
+        self._pattern = np.concatenate([pattern(n), *parts, [0.0]], dtype=_NUMPY[dtype])
+        self.settings: dict[str, float] = {
+            **limits._asdict(),
+            **Precision.of(program.shape.method, tolerances.rtol, torch.finfo(dtype).eps)._asdict(),
+            **dict.fromkeys(("writes", "ys", "ends", "shared_stride", *(name + "_stride" for name in _NAMES)), 0),
+            "own_stride": 1,
+            "atol": _address(self._atol),
+            "pattern": _address(self._pattern),
+            "rtol": tolerances.rtol,
+        }
+
+
+_setup = lru_cache(maxsize=32)(_Setup)
 
 
 class NativeRun:
     def __init__(self, task: Task) -> None:
         self.task, self._program = task, program_for(task)
-        self._forward = self._program.forward()
-        self._stopped = False
-        self._members = members = task.members or 1
-        lanes, dtype = self._program.shape.lanes, task.y0.dtype
-        self._dtype = np.float64 if dtype == torch.float64 else np.float32
-        blocks = max(math.ceil(_JOB_WORK / self._program.step_work), math.ceil(members / lanes / _MOST_JOBS))
-        starts = range(0, members, blocks * lanes)
-        self._jobs = [_Job(i, first, min(first + starts.step, members)) for i, first in enumerate(starts)]
-        self._report = np.empty((members, len(Progress._fields)))
+        self._forward, self._stopped = self._program.forward(), False
+        self._members, dtype = task.members or 1, task.y0.dtype
+        needs = tuple([x.requires_grad for x in task.field.inputs])
+        self._setup = setup = _setup(self._program, self._members, task.tolerances, task.limits, dtype, needs)
+        self._jobs = [_Job(place, []) for place in setup.jobs]
 
         # The kernels read these through their addresses, so the run holds on to them.
-        self._batched = task.batched
-        self._tensors = [self._plain(x, i) for i, x in enumerate(task.tensors)]
-        self._numbers = np.array([*task.field.numbers, 0.0], dtype=self._dtype)
-        self._atol = np.empty((2, task.size), dtype=self._dtype)
-        self._atol[0], self._atol[1] = task.tolerances.atol, task.tolerances.floor
-        self._pattern = self._program.pattern(tuple([x.requires_grad for x in task.field.inputs]))
-        self._settings: dict[str, float] = {
-            **task.limits._asdict(),
-            **self._addresses(self._tensors, ""),
-            "numbers": _address(self._numbers),
-            "atol": _address(self._atol),
-            "pattern": _address(self._pattern),
-            "report": _address(self._report),
-            "rtol": task.tolerances.rtol,
-            "outputs": task.outputs,
-            "first_output": task.clock.shape[1] - task.outputs,
-            "shadowed": task.shadowed,
-            "reseeds": task.reseeds,
-            **task.precision._asdict(),
-            "writes": 0,
-            "ys": 0,
-            "ends": 0,
-        }
-        for name, tensor, batched in zip(_NAMES, self._tensors, self._batched, strict=False):
-            self._settings[name + "_stride"] = tensor.numel() // members if tensor is not None and batched else 0
+        self._report = np.empty((self._members, len(Progress._fields)))
+        self._numbers = array.array("d" if dtype is torch.float64 else "f", task.field.numbers or (0.0,))
+        self._tensors = self._plain(task.tensors)
+        if task.differentiated:
+            for i, x in enumerate(task.field.inputs, start=4):
+                if not x.requires_grad and x.numel() <= _MOST_COPIED:
+                    self._tensors[i] = x.to(_CPU, dtype, copy=True, memory_format=torch.contiguous_format)
+        self._settings = settings = setup.settings | self._addresses(self._tensors, "")
+        settings["numbers"], settings["report"] = self._numbers.buffer_info()[0], _address(self._report)
+        settings["outputs"], settings["first_output"] = task.outputs, task.clock.shape[1] - task.outputs
+        settings["shadowed"], settings["reseeds"] = task.shadowed, task.table is not None and task.reseeds
+        if task.members:
+            for name, tensor, batched in zip(_NAMES, self._tensors, task.batched, strict=False):
+                settings[name + "_stride"] = tensor.numel() // task.members if tensor is not None and batched else 0
 
-    def _plain(self, tensor: Tensor | None, position: int) -> Tensor | None:
-        """One of `task.tensors`, or its tangent, as contiguous numbers of the dtype that the kernels expect."""
-        dtype = torch.float64 if position == 1 else self.task.y0.dtype
-        if tensor is None or (
-            tensor.dtype is dtype and tensor.is_cpu and tensor.is_contiguous() and not tensor.is_neg()
-        ):
-            return tensor
-        return tensor.detach().to("cpu", dtype).resolve_neg().contiguous()
+    def _plain(self, tensors: Sequence[Tensor | None]) -> list[Tensor | None]:
+        """`task.tensors`, or their tangents, as contiguous numbers of the dtypes that the kernels expect."""
+        plain, state = list(tensors), self.task.y0.dtype
+        for i, x in enumerate(plain):
+            dtype = torch.float64 if i == 1 else state
+            if x is not None and not (x.dtype is dtype and x.is_cpu and x.is_contiguous() and not x.is_neg()):
+                plain[i] = x.detach().to(_CPU, dtype).resolve_neg().contiguous()
+        return plain
 
-    @staticmethod
-    def _addresses(tensors: Sequence[Tensor | None], suffix: str) -> dict[str, float]:
-        return {
-            (_NAMES[i] if i < 4 else f"input{i - 4}") + suffix: x.data_ptr()
-            for i, x in enumerate(tensors)
-            if x is not None
-        }
+    def _addresses(self, tensors: Sequence[Tensor | None], suffix: str) -> dict[str, float]:
+        names = self._setup.names
+        return {name + suffix: x.data_ptr() for name, x in zip(names, tensors, strict=True) if x is not None}
 
     def _each_job(self, work: Callable[[_Job], None]) -> None:
-        threads = min(len(self._jobs), torch.get_num_threads())
-        waiting = iter(self._jobs)
+        if len(self._jobs) == 1:
+            return work(self._jobs[0])
+        threads, waiting = min(len(self._jobs), torch.get_num_threads()), iter(self._jobs)
 
         def drain() -> None:
             for job in waiting:
@@ -131,37 +164,29 @@ class NativeRun:
                 self._stopped = True
                 raise
 
-    def _caller(
-        self, kernel: Compiled, job: _Job, settings: dict[str, float]
-    ) -> Callable[[Tensor, Tensor | None, int], int]:
-        header = kernel.header({**self._settings, **settings, "job": job.index, "first": job.first, "stop": job.stop})
-        scratch = _memory(kernel.scratch_bytes)
-
-        def call(state: Tensor, tape: Tensor | None, count: int) -> int:
-            if self._stopped:
-                raise KeyboardInterrupt
-            address = None if tape is None else tape.data_ptr()
-            result: int = kernel.function(header, state.data_ptr(), scratch.data_ptr(), address, count)
-            return result
-
-        return call
+    def _call(self, kernel: Compiled, header: bytes, memory: _Workspace, tape: Tensor | None, count: int) -> int:
+        if self._stopped:
+            raise KeyboardInterrupt
+        address = None if tape is None else tape.data_ptr()
+        result: int = kernel.function(header, memory.state, memory.scratch, address, count)
+        return result
 
     def _slice_length(self, index: int) -> int:
         """The first tapes are small, since most solves are short."""
-        longest = min(_SLICE_WORK / self._program.step_work, (2**16 << 2 * min(index, 3)) / self._forward.record_bytes)
-        if self.task.checkpoints is not None:
-            longest = min(longest, max(self.task.checkpoints, 16))
-        return max(int(longest), 1)
+        program, checkpoints = self._program, self.task.checkpoints
+        tape_bytes = program.shape.lanes * 2**16 << 2 * min(index, 2)
+        longest = min(_SLICE_WORK / program.step_work, tape_bytes / self._forward.record_bytes)
+        return max(int(longest if checkpoints is None else min(longest, max(checkpoints, 16))), 1)
 
     def forward(self, keep: bool) -> Outcome:
         task, kernel = self.task, self._forward
-        ys = torch.empty(task.output_shape, dtype=task.y0.dtype, device="cpu")
-        ends = np.empty((self._members, task.size), dtype=self._dtype)
-        settings: dict[str, float] = {"writes": 1, "ys": ys.data_ptr(), "ends": _address(ends)}
+        ys = torch.empty(task.output_shape, dtype=task.y0.dtype, device=_CPU)
+        ends = np.empty((self._members, task.size), dtype=_NUMPY[ys.dtype])
+        settings = {**self._settings, "writes": 1, "ys": ys.data_ptr(), "ends": _address(ends)}
         room = STORAGE_BYTES // len(self._jobs) if task.checkpoints is None else task.checkpoints * kernel.record_bytes
 
         def solve(job: _Job) -> None:
-            call, state, left = self._caller(kernel, job, settings), _state(kernel), room
+            header, memory, left = kernel.header(settings | job.place), _Workspace(kernel), room
             index = records = 0
             while records >= 0:
                 length, tape = self._slice_length(index), None
@@ -169,99 +194,113 @@ class NativeRun:
                     tape, left = _memory(length * kernel.record_bytes), left - length * kernel.record_bytes
                 elif keep:
                     job.checkpoints = job.checkpoints or Checkpoints(room // kernel.state_bytes)
-                    job.checkpoints.offer(state.clone)
-                records, index = call(state, tape, length), index + 1
+                    job.checkpoints.offer(memory.save)
+                records, index = self._call(kernel, header, memory, tape, length), index + 1
                 if tape is not None:
                     job.slices.append((tape, max(records, ~records)))
 
         self._each_job(solve)
-        written = self._report[:, _OUTPUTS]
-        if written.min() < task.outputs:
-            ys.numpy().reshape(self._members, task.outputs, -1)[np.arange(task.outputs) >= written[:, None]] = np.nan
-        return Outcome(ys, Progress._make(self._report.T), ends)
+        statuses = self._report[:, 0]
+        complete = bool((statuses == Status.DONE).all()) if task.members else statuses.item() == Status.DONE
+        if not complete:
+            unwritten = np.arange(task.outputs) >= self._report[:, _OUTPUTS, None]
+            ys.numpy().reshape(self._members, task.outputs, -1)[unwritten] = np.nan
+        return Outcome(ys, self._report, ends, complete)
 
-    def _slices(self, job: _Job, reverse: bool) -> Iterator[Slice]:
+    def _slices(self, job: _Job, reverse: bool) -> Iterable[Slice]:
         """A job's tapes. Those that were not kept are made again, by the same steps from a checkpoint."""
-        if not reverse:
-            yield from job.slices
-        if job.checkpoints is not None:
-            call = self._caller(self._forward, job, {})
+        if job.checkpoints is None:
+            return reversed(job.slices) if reverse else job.slices
+        kernel, checkpoints = self._forward, job.checkpoints
+        header, memory = kernel.header(self._settings | job.place), _Workspace(kernel)
 
-            def redo(index: int, state: Tensor) -> Slice:
-                length = self._slice_length(len(job.slices) + index)
-                tape = _memory(length * self._forward.record_bytes)
-                records = call(state, tape, length)
-                return tape, max(records, ~records)
+        def redo(index: int, state: bytes | None, keep: bool = True) -> Slice:
+            length = self._slice_length(len(job.slices) + index)
+            tape = _memory(length * kernel.record_bytes * keep)
+            if state is not None:
+                memory.load(state)
+            records = self._call(kernel, header, memory, tape if keep else None, length)
+            return tape, max(records, ~records)
 
-            def advance(index: int, state: Tensor) -> Tensor:
-                call(state := state.clone(), None, self._slice_length(len(job.slices) + index))
-                return state
+        def advance(index: int, state: bytes) -> bytes:
+            redo(index, state, keep=False)
+            return memory.save()
 
-            if reverse:
-                yield from (redo(index, state.clone()) for index, state in job.checkpoints.reverse(advance))
-            else:
-                running = job.checkpoints.first().clone()
-                yield from (redo(index, running) for index in range(job.checkpoints.count))
         if reverse:
-            yield from reversed(job.slices)
+            return chain(starmap(redo, checkpoints.reverse(advance)), reversed(job.slices))
+        return chain(job.slices, (redo(i, None if i else checkpoints.first()) for i in range(checkpoints.count)))
 
     def vjp(self, cotangent: Tensor, needs: Sequence[bool]) -> list[Tensor | None]:
-        program, tensors = self._program, self.task.tensors
-        kernel = program.derivative(AdjointSweep, needs)
-        cotangent = cotangent.resolve_neg().contiguous()
-        groups = {name: [i] for i, name in enumerate(_NAMES) if needs[i] or i == 0}
-        for i in program.order:
-            if needs[4 + i]:
-                groups.setdefault("own" if self._batched[4 + i] else "shared", []).append(4 + i)
-        settings: dict[str, float] = {"cotangent": cotangent.data_ptr(), "own_stride": 1, "shared_stride": 0}
-        shapes = [None if x is None else x.shape for x in tensors]
-        sums = {}
-        for name, group in groups.items():
-            batched = self._batched[group[0]]
-            size = sum(math.prod(shapes[i] or ()) for i in group) // (self._members if batched else 1)
-            rows = self._members if batched else len(self._jobs) * program.shape.lanes
-            sums[name] = np.zeros((rows, size), dtype=np.float64 if name == "clock" else self._dtype)
-            settings |= {name + "_gradient": _address(sums[name]), name + "_size": size}
+        task, program = self.task, self._program
+        kernel, cotangent = program.derivative(AdjointSweep, needs), cotangent.resolve_neg().contiguous()
+        shapes = tuple(
+            [x.shape if x is not None and need else None for x, need in zip(self._tensors, needs, strict=True)]
+        )
+        batched = tuple(task.batched) if task.members else (False,) * len(shapes)
+        settings = {**self._settings, "cotangent": cotangent.data_ptr()}
+        sums, groups = [], _gradient_groups(program, shapes, batched, self._members)
+        for name, own, size, _ in groups:
+            rows = self._members if own else len(self._jobs) * program.shape.lanes
+            sums.append(np.zeros((rows, size), np.float64 if name == "clock" else _NUMPY[cotangent.dtype]))
+            settings[name + "_gradient"], settings[name + "_size"] = _address(sums[-1]), size
 
         def pull_back(job: _Job) -> None:
-            call, state = self._caller(kernel, job, settings), _state(kernel)
+            header, memory = kernel.header(settings | job.place), _Workspace(kernel)
             for tape, records in self._slices(job, reverse=True):
-                call(state, tape, records)
+                self._call(kernel, header, memory, tape, records)
 
         self._each_job(pull_back)
-        gradients: list[Tensor | None] = [None] * len(tensors)
-        for name, group in groups.items():
-            total, start = sums[name], 0
-            if not self._batched[group[0]] and len(total) > 1:
-                total = total.sum(axis=0, keepdims=True)
-            for i in group:
-                stop = start + math.prod(shapes[i] or ()) // len(total)
-                gradients[i], start = torch.from_numpy(total[:, start:stop].reshape(shapes[i] or ())), stop
-        gradients[0] = gradients[0] if needs[0] else None
+        gradients: list[Tensor | None] = [None] * len(needs)
+        for (_, own, _, parts), total in zip(groups, sums, strict=True):
+            total = total if own or len(total) == 1 else total.sum(axis=0, keepdims=True)
+            for i, columns, shape in parts:
+                gradients[i] = torch.from_numpy(total[:, columns].reshape(shape))
         return gradients
 
     def jvp(self, directions: Sequence[Sequence[Tensor | None]], needs: Sequence[bool]) -> list[Tensor]:
         task, kernel = self.task, self._program.derivative(TangentSweep, needs)
-        results = [torch.zeros(task.output_shape, dtype=task.y0.dtype, device="cpu") for _ in directions]
+        results = [torch.zeros(task.output_shape, dtype=task.y0.dtype, device=_CPU) for _ in directions]
         # One block of zeros stands for every missing tangent.
         largest = max(x.numel() for i, x in enumerate(self._tensors) if x is not None and (needs[i] or i == 0))
-        nothing = torch.zeros(largest, dtype=torch.float64, device="cpu")
-        tangents = [[nothing if x is None else self._plain(x, i) for i, x in enumerate(given)] for given in directions]
+        nothing = torch.zeros(largest, dtype=torch.float64, device=_CPU)
+        tangents = [[nothing if x is None else x for x in self._plain(given)] for given in directions]
         settings = [
-            {**self._addresses(given, "_tangent"), "ys": ys.data_ptr()}
+            {**self._settings, **self._addresses(given, "_tangent"), "ys": ys.data_ptr()}
             for given, ys in zip(tangents, results, strict=True)
         ]
 
         def push_forward(job: _Job) -> None:
-            if job.checkpoints is None:  # one direction at a time needs the least memory
-                batches = [[each] for each in settings]
-            else:
-                batches = [settings[start : start + 16] for start in range(0, len(settings), 16)]
-            for batch in batches:
-                sweeps = [(self._caller(kernel, job, each), _state(kernel)) for each in batch]
+            width = 1 if job.checkpoints is None else 16  # directions that share one recomputation
+            for start in range(0, len(settings), width):
+                sweeps = [
+                    (kernel.header(each | job.place), _Workspace(kernel)) for each in settings[start : start + width]
+                ]
                 for tape, records in self._slices(job, reverse=False):
-                    for call, state in sweeps:
-                        call(state, tape, records)
+                    for header, memory in sweeps:
+                        self._call(kernel, header, memory, tape, records)
 
         self._each_job(push_forward)
         return results
+
+
+class _Group(NamedTuple):
+    """Gradients that the adjoint kernel adds into one array."""
+
+    name: str
+    own: bool  # whether the array has a row for each member, and not for each lane of each job
+    size: int  # of a row
+    parts: list[tuple[int, slice, torch.Size]]  # for each of `task.tensors` in it: position, columns and shape
+
+
+@lru_cache(maxsize=32)
+def _gradient_groups(
+    program: Program, shapes: Sequence[torch.Size | None], batched: Sequence[bool], members: int
+) -> list[_Group]:
+    groups = {"y0": _Group("y0", batched[0], 0 if shapes[0] is not None else program.lowered.y.size, [])}
+    for i in (*range(4), *(4 + i for i in program.order)):
+        if (shape := shapes[i]) is not None:
+            name = _NAMES[i] if i < 4 else "own" if batched[i] else "shared"
+            _, own, start, parts = groups.get(name) or (name, batched[i], 0, [])
+            stop = start + shape.numel() // (members if own else 1)
+            groups[name] = _Group(name, own, stop, [*parts, (i, slice(start, stop), shape)])
+    return list(groups.values())

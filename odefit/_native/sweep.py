@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from .._task import DIRECTION, ORIGIN
+from .._task import DIRECTION, END, ORIGIN
 from . import graph as g
 from .graph import F64, Node, Operand
 from .kernel import Kernel
@@ -48,7 +48,7 @@ class Sweep:
         self.span = Span(k.variable(), k.variable(), self.record.start, self.record.stop)
         self.inputs = self.like(model.prepare.inputs)
         self.prepared = self.like(model.prepare.outputs)
-        self.row = k.variable(max(shape.columns, 1), self.dtype)
+        self.row = k.variable(max(shape.columns, 2), self.dtype)
         self.system = System(model, self.prepared[0], self.prepared[1], self.row)
 
     def vector(self) -> Node:
@@ -81,6 +81,9 @@ class Sweep:
                 self.span.direction: self.read("clock", DIRECTION, 1),
             }
         )
+        if not self.shape.columns:
+            ends = self.span.origin, self.read("clock", END, 1)
+            k.assign({self.row: g.concatenate([g.minimum(*ends), g.maximum(*ends)], F64)})
         k.assign(dict(zip(self.prepared, model.prepare.call(*self.inputs), strict=True)))
 
     def load_row(self, segment: Node) -> None:

@@ -2,7 +2,6 @@
 
 import contextlib
 import threading
-from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -12,11 +11,11 @@ import torch
 from torch import Tensor
 
 from .._inputs import tensors_in
-from .recorder import Recorder
-from .tape import GRADIENT, STATE, TIME, Call, Site, Slot, Tape
+from .recorder import Recorder, is_newer
+from .tape import GRADIENT, STATE, TIME, Call, Sighting, Site, Slot, Tape
 
-_MOST_TAPES = 128
-_tapes: OrderedDict[Any, Tape] = OrderedDict()
+_MOST_REMEMBERED = 128
+_tapes: dict[Any, Tape] = {}
 _lock = threading.Lock()
 
 # The user's f, with the tensors in `params` as a flat list.
@@ -44,9 +43,10 @@ class Field:
 
     def site(self, position: int) -> Site:
         """The user's line that made a call of the tape."""
-        sites = self.tape.sites.get(self.code) if self.tape else None
-        position = self.tape.derived["origins"][position] if self.tape and self.tape.row is not None else position
-        return sites[position] if isinstance(sites, list) else Site("an operation", "f", 0)
+        sighting = self.tape.sightings.get(self.code) if self.tape else None
+        if self.tape is None or sighting is None or sighting.sites is None:
+            return Site("an operation", "f", 0)
+        return sighting.sites[position if self.tape.row is None else self.tape.derived["origins"][position]]
 
 
 def watch(
@@ -71,26 +71,30 @@ def record(
     # Autograd is on so that f may differentiate with respect to y, and so that work out of the recorder's sight shows.
     tracked = not torch.is_inference_mode_enabled()
     t = torch.scalar_tensor(time, dtype=state.dtype, device=state.device).requires_grad_(tracked)
-    y = state.detach().requires_grad_(tracked)
+    y = (state.clone() if tracked and state.is_inference() else state.detach()).requires_grad_(tracked)
     with torch.set_grad_enabled(tracked):
-        recorder, result = watch(model, t, y, leaves, **options)
+        recorder, result = watch(model, t, y, leaves, hoists=True, **options)
         check_result(result, y.shape)
         template = recorder.result(result)
+        numbers = [recorder.values[slot] for slot in recorder.number_slots]
         tape, obstacle = None, recorder.obstacle
         if obstacle is None:
             tape = _intern(recorder, template, y)
-            if code not in tape.sites:
-                again = watch(model, t, y, leaves, **{**options, "sites": [], "adopts": None})
-                _remember(tape, code, recorder, template, *again)
-            if isinstance(verdict := tape.sites.get(code), Site):
-                tape, obstacle = None, verdict
+            sighting = tape.sightings.get(code)
+            if sighting is None or sighting.numbers != numbers:
+                with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach):  # hides it from checkpoint
+                    again = watch(model, t, y, leaves, **{**options, "hoists": True, "sites": [], "adopts": None})
+                sighting = Sighting(numbers, again[0].sites if _repeats(recorder, template, *again) else None)
+                _remember(tape.sightings, code, sighting)
+            if sighting.sites is None:
+                place = getattr(code, "co_filename", "f"), getattr(code, "co_firstlineno", 0)
+                tape, obstacle = None, Site("values that change from call to call", *place)
     batched = tape.batched if tape else _batched(recorder)
     inputs = list(recorder.inputs)
     if recorder.hidden:  # such as the weights of a TorchScript module
         known = {id(x) for x in (t, y, *inputs)}
         inputs += [x for x in origins(tensors_in(result), recorder.first_node)[0] if id(x) not in known]
         batched += (False,) * (len(inputs) - len(batched))
-    numbers = [recorder.values[slot] for slot in recorder.number_slots]
     member = options.get("member")
     return Field(model, code, y.shape, len(leaves), inputs, batched, numbers, tape, obstacle, recorder, member)
 
@@ -124,7 +128,7 @@ def origins(results: Sequence[Tensor], first_node: int) -> tuple[list[Tensor], b
         seen.add(node)
         if hasattr(node, "variable"):
             leaves.append(node.variable)
-        elif node._sequence_nr() < first_node:
+        elif not is_newer(node, first_node):
             older = True
         else:
             stack += [parent for parent, _ in node.next_functions]
@@ -136,28 +140,25 @@ def _intern(recorder: Recorder, result: Any, y: Tensor) -> Tape:
     tape = _tapes.get(key)
     if tape is None:
         tape = make_tape(recorder, result)
-        with _lock:
-            _tapes[key] = tape
-            if len(_tapes) > _MOST_TAPES:
-                _tapes.popitem(last=False)
+        _remember(_tapes, key, tape)
     return tape
 
 
-def _remember(tape: Tape, code: Any, first: Recorder, template: Any, second: Recorder, result: Any) -> None:
+def _remember(cache: dict[Any, Any], key: Any, value: Any) -> None:
+    with _lock:
+        cache[key] = value
+        if len(cache) > _MOST_REMEMBERED:
+            del cache[next(iter(cache))]
+
+
+def _repeats(first: Recorder, template: Any, second: Recorder, result: Any) -> bool:
     """Compare two recordings at one point: an f that keeps state or draws NumPy's random numbers has no one record."""
-    same = (
+    return (
         second.result(result) == template
         and (first.calls, first.sources) == (second.calls, second.sources)
         and all(repr(first.values[slot]) == repr(second.values[slot]) for slot in first.number_slots)
         and all(a is b or _same_values(a, b) for a, b in zip(first.inputs, second.inputs, strict=True))
     )
-    impure = Site(
-        "values that change from call to call", getattr(code, "co_filename", "f"), getattr(code, "co_firstlineno", 0)
-    )
-    with _lock:
-        if len(tape.sites) >= _MOST_TAPES:
-            del tape.sites[next(iter(tape.sites))]
-        tape.sites[code] = second.sites if same and second.sites is not None else impure
 
 
 def _same_values(a: Tensor, b: Tensor) -> bool:
@@ -191,6 +192,9 @@ def check_result(result: Any, shape: torch.Size) -> None:
         )
 
 
+NUMPY_REMEDY = "Use torch's functions, and convert a NumPy array with torch.as_tensor or pass it in params."
+
+
 def refuse_cuts(cuts: Sequence[tuple[int, Site]], needed: int) -> None:
     """Raise if f breaks autograd's chain for something that the gradient needs (`needed` has the tape's flags)."""
     for depends, site in cuts:
@@ -198,6 +202,8 @@ def refuse_cuts(cuts: Sequence[tuple[int, Site]], needed: int) -> None:
             remedy = (
                 "Differentiate with respect to y itself, which already requires a gradient, with create_graph=True."
                 if "grad" in site.what
+                else NUMPY_REMEDY
+                if "(array)" in site.what
                 else "Return a list, use torch.stack, and keep values as tensors (torch.exp, not math.exp or NumPy)."
             )
             raise ValueError(f"f cuts the gradient with {site}, so part of it would be silently missing. {remedy}")

@@ -29,7 +29,14 @@ COMPARISONS = names("gt ge lt le")
 STEPS = names("sign heaviside floor ceil round trunc frac remainder fmod floor_divide rfloordiv rmod")
 CASTS = names("to type type_as float double int long bool cpu")
 LIKE = names("zeros_like ones_like empty_like full_like new_zeros new_ones new_empty new_full")
-FROM_DATA = names("tensor as_tensor asarray new_tensor")
+SHAPED_AS = names("expand_as view_as reshape_as type_as")
+FROM_DATA = names("tensor as_tensor asarray new_tensor new")
+PRODUCTS = names("matmul rmatmul mm mv bmm dot inner addmm addmv linear einsum")
+# The pure functions that the native engine has a rule for.
+COMPILED = PRODUCTS | names(
+    """sum mean prod cumsum diff max min amax amin any all norm vector_norm logsumexp softmax log_softmax outer cross
+    trace index_add detach data sample"""
+)
 # These are pure unless their flag `training` is set.
 TRAINING = names("batch_norm dropout dropout1d dropout2d dropout3d alpha_dropout rrelu")
 
@@ -53,14 +60,12 @@ _KINDS = {
         contiguous diag diagonal diag_embed tril triu index_select gather take pad atleast_1d atleast_2d unfold"""
     ),
     Kind.FACTORY: FROM_DATA | names("zeros ones empty full eye arange linspace logspace scalar_tensor"),
-    Kind.PURE: CASTS | LIKE | TRAINING | names(
-        """sum mean prod cumsum diff max min amax amin any all norm vector_norm logsumexp softmax log_softmax matmul
-        rmatmul mm mv bmm dot inner outer addmm addmv linear einsum cross trace index_add detach data sample
-        conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d avg_pool1d avg_pool2d avg_pool3d
+    Kind.PURE: CASTS | LIKE | COMPILED | TRAINING | names(
+        """conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d avg_pool1d avg_pool2d avg_pool3d
         max_pool1d max_pool2d max_pool3d adaptive_avg_pool1d adaptive_avg_pool2d interpolate layer_norm group_norm
         rms_norm normalize prelu glu bilinear embedding std var median cumprod sort argmax argmin argsort searchsorted
         bucketize scatter scatter_add index_put tensordot kron cdist inverse det matrix_exp matrix_power lgamma
-        digamma erfinv sinc i0 nan_to_num copysign fmax fmin isinf trapezoid real imag complex conj"""
+        digamma erfinv sinc i0 nan_to_num copysign signbit fmax fmin isinf trapezoid threshold hardshrink"""
     ),
     Kind.READ: names("item tolist numpy array __float__ __int__ __bool__ __index__ __complex__ equal allclose"),
 }  # fmt: skip

@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 from .._errors import user_frame
 from .._inputs import Batched, tensors_in
-from .operations import FROM_DATA, LIKE, TRAINING, Kind, Operation, describe
+from .operations import CASTS, COMPILED, FROM_DATA, LIKE, PRODUCTS, SHAPED_AS, TRAINING, Kind, Operation, describe
 from .tape import DYNAMIC, GRADIENT, INDEX, LITERAL, MEMBER, SEQUENCE, SLICE, STATE, TIME, Site, Template, guard
 
 _PLAIN = (int, float, bool, str, type(None), type(Ellipsis), torch.dtype, torch.device, torch.memory_format)
@@ -32,6 +32,17 @@ def here(what: str) -> Site:
     return Site(what, frame.f_code.co_filename, frame.f_lineno)
 
 
+def next_node() -> int:
+    """The number that autograd will give to this thread's next node."""
+    number: int = torch.autograd._get_sequence_nr()  # type: ignore[attr-defined]
+    return number
+
+
+def is_newer(node: Any, first_node: int) -> bool:
+    """Whether an autograd node was made since `next_node` returned `first_node`. Other threads count for themselves."""
+    return node is not None and first_node <= node._sequence_nr() < next_node()
+
+
 class Recorder(TorchFunctionMode):
     """Runs f on real tensors. The record can stand in for f unless `obstacle` is set."""
 
@@ -43,13 +54,14 @@ class Recorder(TorchFunctionMode):
     nudged = 0
     member: int | None = None  # the only member of an ensemble that is solved
     undoes = True  # whether `undo` will be called
+    hoists = False  # whether a constant that cannot be compiled is left to torch, and becomes an input
 
     # Findings.
     obstacle: Site | None = None
     returned: Any = None
     altered = False
     hidden = False  # some tensor was computed out of the recorder's sight
-    _written = False
+    _written = _aliased = False
 
     def __init__(self, t: Tensor, y: Tensor) -> None:
         self.values: list[Any] = [t, y]
@@ -68,8 +80,8 @@ class Recorder(TorchFunctionMode):
         self._originals: dict[int, tuple[Tensor, Tensor]] = {}
         self._arguments = 2  # the slots below are f's own arguments
         self._seen = 0  # what the operands of the current call depend on
-        self.first_node = torch.autograd._get_sequence_nr()  # type: ignore[attr-defined]
-        self._grad_enabled = torch.is_grad_enabled()
+        self.first_node = next_node()
+        self._grad_enabled, self._wide = torch.is_grad_enabled(), y.dtype is torch.float64
 
     def parameter(self, tensor: Tensor, batched: bool) -> Tensor:
         """Declare a leaf of `params`, and return what f should see of it."""
@@ -105,6 +117,9 @@ class Recorder(TorchFunctionMode):
         numbers = kind is _ELEMENTWISE
         templates = tuple([self._encode(a, numbers) for a in args])
         result = function(*args)
+        if self._wide and numbers and result.dtype is torch.float32 and _has_no_floats(args):
+            self.altered = True  # a truth value times a Python number would be rounded to torch's default dtype
+            return self.__torch_function__(function, (), _map_tensors(self._as_state, args))
         self._note(name, function, templates, (), result, False)
         return result
 
@@ -119,6 +134,20 @@ class Recorder(TorchFunctionMode):
             return None
         if name == "sample":
             args = [self._member(a) if isinstance(a, Batched) else a for a in args]
+        if len(args) == 1 and kind is _ELEMENTWISE and (key := next(iter(kwargs), "")) in ("other", "exponent"):
+            args, kwargs = (args[0], kwargs[key]), {k: value for k, value in kwargs.items() if k != key}
+        if name == "where" and self._wide and len(args) == 3 and _has_no_floats(args) and float in map(type, args):
+            self.altered = True
+            args = (
+                args[0],
+                *(
+                    self._as_state(x) if isinstance(x, Tensor) else self._make("tensor", torch.tensor, (float(x),), {})
+                    for x in args[1:]
+                ),
+            )
+        if name in PRODUCTS:
+            args = self._promoted(args)
+        self._seen = 0
         self._check(operation, args, kwargs)
         templates = tuple([self._operand(operation, position, a) for position, a in enumerate(args)])
         keywords = tuple([(key, self._operand(operation, key, a)) for key, a in kwargs.items()])
@@ -126,12 +155,43 @@ class Recorder(TorchFunctionMode):
             self._overwrite(args[0])
         if name in LIKE and len(tensors_in([*args, *kwargs.values()])) == 1:
             self._seen = 0
+        elif name in SHAPED_AS:
+            self._seen = self._depends(args[:1])
         guarded = not in_place and not kwargs and self._is_singular(name, args)
         if self.stand_ins:
             args, kwargs = self.substitute(args), {key: self.substitute(a) for key, a in kwargs.items()}
         result = (guard(function) if guarded else function)(*args, **kwargs)
+        if (
+            self.hoists
+            and kind is _PURE
+            and not self._seen & _VARYING
+            and name not in _KEPT
+            and isinstance(result, Tensor)
+        ):
+            return result if id(result) in self._slots else self._constant(name, result, self._seen)
         self._note(name, function, templates, keywords, result, guarded)
         return result
+
+    def _promoted(self, args: Any) -> Any:
+        """Torch's products refuse mixed dtypes, such as a default float32 matrix and a float64 state."""
+        dtype = self.values[1].dtype
+        found = {tensor.dtype for tensor in tensors_in(args)}
+        if len(found) == 1 or dtype not in found:
+            return args
+        self.altered = True
+        return _map_tensors(self._as_state, args)
+
+    def _as_state(self, tensor: Tensor) -> Tensor:
+        converted: Tensor = self.__torch_function__(Tensor.to, (), (tensor, self.values[1].dtype))
+        return converted
+
+    def _constant(self, name: str, value: Tensor, depends: int) -> Tensor:
+        slot = self._input(value, value, False)
+        self.depends[slot] |= depends
+        self._seen = self.depends[slot]
+        fresh = value.clone()  # the input must keep its value if f assigns to this one
+        self._note(name, Tensor.clone, (slot,), (), fresh, False)
+        return fresh
 
     def _note(self, name: str, function: Any, args: Any, kwargs: Any, result: Any, guarded: bool) -> None:
         outputs = []
@@ -160,14 +220,16 @@ class Recorder(TorchFunctionMode):
         return slot
 
     def _capture(self, tensor: Tensor, adoptable: bool) -> int:
-        if tensor.grad_fn is not None and tensor.grad_fn._sequence_nr() >= self.first_node:
+        if is_newer(tensor.grad_fn, self.first_node) or torch._C._functorch.is_functorch_wrapped_tensor(tensor):
             self._block("a custom autograd.Function, TorchScript or an extension")
             self.hidden = True
             self._slots[id(tensor)] = len(self.values)
             self.values.append(tensor)
             self.depends.append(DYNAMIC | GRADIENT)
             return len(self.values) - 1
-        if type(tensor) not in (Tensor, torch.nn.Parameter) and tensor.is_cpu:
+        if tensor.layout != torch.strided:
+            self._block("a sparse tensor")
+        elif type(tensor) not in (Tensor, torch.nn.Parameter) and tensor.is_cpu:
             self._block(f"a tensor of the class {type(tensor).__name__}")
         if self.adopts is not None and tensor.is_floating_point() and adoptable and self.adopts(tensor):
             raise Captured(tensor)
@@ -237,9 +299,8 @@ class Recorder(TorchFunctionMode):
 
     def substitute(self, value: Any) -> Any:
         """The value with `stand_ins` in place of captured tensors."""
-        if type(value) in (list, tuple):
-            return type(value)([self.substitute(item) for item in value])
-        return self.stand_ins.get(id(value), value) if self.stand_ins else value
+        stand_ins = self.stand_ins
+        return _map_tensors(lambda tensor: stand_ins.get(id(tensor), tensor), value) if stand_ins else value
 
     def _depends(self, tensors: list[Tensor]) -> int:
         outer, self._seen = self._seen, 0
@@ -255,7 +316,13 @@ class Recorder(TorchFunctionMode):
             return False
         if name == "pow" and not isinstance(args[1], Tensor) and (args[1] <= 0 or args[1] % 1 == 0):
             return False
-        singular = bool(self._depends(tensors_in(args if name == "xlogy" else args[0])) & DYNAMIC)
+        depends = self._depends(tensors_in(args if name == "xlogy" else args[0]))
+        # A parameter's own infinite slope stays. That of a product, such as dose / K at a zero dose, is spurious.
+        slot = self._slots[id(args[0])]
+        maker = (
+            "" if depends & DYNAMIC else next((describe(c[0]).name for c in reversed(self.calls) if slot in c[3]), "")
+        )
+        singular = bool(depends & DYNAMIC) or maker in ("mul", "div")
         self.altered |= singular
         return singular
 
@@ -263,11 +330,14 @@ class Recorder(TorchFunctionMode):
         """Find what a replay of this call would get wrong."""
         name, kind, _ = operation
         if name in ("detach", "data"):
+            self._aliased = True
             self.detached |= self._depends(args[:1])
-            if self._depends(args[:1]) & DYNAMIC:
-                self._block(f"{name} of the time or the state")
+            if self._depends(args[:1]) & DYNAMIC or self._written:
+                self._block(f"{name} of the time, the state or a tensor that is written to")
         elif name in ("grad", "backward", "requires_grad_"):
             self._block("autograd")
+            if torch._C._are_functorch_transforms_active():
+                return  # torch.func keeps the outer graph
             if name != "requires_grad_" and not kwargs.get("create_graph"):
                 self.cuts.append((STATE, here("autograd without create_graph=True")))
             elif name == "requires_grad_" and not args[0].requires_grad and self._depends(args[:1]) & STATE:
@@ -287,6 +357,8 @@ class Recorder(TorchFunctionMode):
 
     def _overwrite(self, target: Tensor) -> None:
         self._written = True
+        if self._aliased:
+            self._block("a write beside a detached alias")
         slot = self._slots[id(target)]
         if slot >= self._arguments and slot not in self.input_slots:
             slot = self._slots.get(id(target._base), slot if target._base is None else -1)
@@ -306,7 +378,10 @@ class Recorder(TorchFunctionMode):
         depends, tensor = self._depends(tensors_in(args)), self.substitute(args[0]).detach()
         site = here(f"a read of a tensor's value ({name.strip('_')})")
         continuous = tensor.is_floating_point() and name in ("item", "tolist", "numpy", "array", "__float__")
-        if depends & _VARYING or (continuous and depends & GRADIENT):
+        shared = (
+            name in ("numpy", "array") and self._slots[id(args[0])] not in self.input_slots
+        )  # NumPy may write to it
+        if depends & _VARYING or (continuous and depends & GRADIENT) or shared:
             self._block(site.what)
         if continuous and torch.is_grad_enabled() == self._grad_enabled:
             self.reads.append((depends, site))
@@ -316,7 +391,7 @@ class Recorder(TorchFunctionMode):
 
     def _make(self, name: str, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """A tensor made from Python values is a run-time input, like a captured one."""
-        data = tensors_in([*args[name == "new_tensor" :], *kwargs.values()])
+        data = tensors_in([*args[name.startswith("new") :], *kwargs.values()])
         if name in ("as_tensor", "asarray") and isinstance(args[0], Tensor):
             options = {key: value for key, value in kwargs.items() if key in ("dtype", "device") and value is not None}
             return self.__torch_function__(Tensor.to, (), args, options)
@@ -326,33 +401,34 @@ class Recorder(TorchFunctionMode):
             self._block(site.what)
             if torch.is_grad_enabled() == self._grad_enabled and any(tensor.is_floating_point() for tensor in data):
                 self.cuts.append((depends, site))
-        make = partial(function, *_detached(args), **{key: _detached(value) for key, value in kwargs.items()})
+        options = {key: _map_tensors(Tensor.detach, value) for key, value in kwargs.items()}
+        make = partial(function, *_map_tensors(Tensor.detach, args), **options)
         result: Tensor = make()
         like = self.values[1]
-        if result.dtype == torch.float32 != like.dtype and kwargs.get("dtype") is None and name != "new_tensor":
+        if result.dtype == torch.float32 != like.dtype and kwargs.get("dtype") is None and not name.startswith("new"):
             # torch's default dtype would round a float64 model to seven digits.
             result, self.altered = make(dtype=like.dtype), True
         if result.requires_grad:
             self._block("autograd")
             self._note(name, function, (), (), result, False)
             return result
-        slot = self._input(result, result, False)
-        self.depends[slot] |= depends
-        self._seen = depends
-        fresh = result.clone()  # the input must keep its value if f assigns to this one
-        self._note(name, Tensor.clone, (slot,), (), fresh, False)
-        return fresh
+        return self._constant(name, result, depends)
 
 
-_SPECIAL = _INDEXED | {"sqrt", "pow", "xlogy", "where"}
+_KEPT = COMPILED | CASTS | LIKE
+_SPECIAL = _INDEXED | SHAPED_AS | {"sqrt", "pow", "xlogy", "where"}
 _FIXED_POWERS = frozenset({*range(-8, 9), 0.5})
 _FILL_VALUES = frozenset({("setitem", 2), ("full_like", 1), ("new_full", 2)})
 
 
-def _detached(value: Any) -> Any:
+def _map_tensors(change: Callable[[Tensor], Tensor], value: Any) -> Any:
     if type(value) in (list, tuple):
-        return type(value)([_detached(item) for item in value])
-    return value.detach() if isinstance(value, Tensor) else value
+        return type(value)([_map_tensors(change, item) for item in value])
+    return change(value) if isinstance(value, Tensor) else value
+
+
+def _has_no_floats(args: Any) -> bool:
+    return not any(tensor.is_floating_point() for tensor in tensors_in(args))
 
 
 def _is_masked_fill(target: Tensor, index: Any, value: Any) -> bool:

@@ -9,12 +9,14 @@ import torch
 from torch import Tensor
 
 from .._signal import TERMS
-from .operations import COMPARISONS, Kind, describe, names
+from .operations import COMPARISONS, LIKE, SHAPED_AS, STEPS, Kind, describe, names
 from .tape import DYNAMIC, SLICE, T_SLOT, TIME, Call, Slot, Tape, Template, fill, literal, operand_slots
 
 _ZERO = literal(0.0)
 _LINEAR = names("add sub rsub neg positive to float double type_as mul div")
 _BENDS_AT_ZERO = names("abs relu sign heaviside")
+_CENTRED_AT_ZERO = names("sigmoid tanh erf square")
+_JUMPS = COMPARISONS | STEPS | names("bucketize searchsorted argmax argmin signbit copysign threshold hardshrink")
 _BENDS_AT_OPERANDS = names("maximum minimum max min clamp clamp_min clamp_max")
 
 
@@ -26,6 +28,7 @@ class Crossing(NamedTuple):
     right: Template
     sign: float = -1.0
     decides: bool = False  # the call is this very comparison, so the segment can answer it
+    smooth: bool = False  # only the centre of a smooth step or bump, which a long step could miss
 
 
 class Sampling(NamedTuple):
@@ -43,9 +46,11 @@ class Switches:
     crossings: list[Crossing]
     samplings: list[Sampling]
     calls: list[Call]  # those that compute their operands
+    scanned: list[int]  # the positions of the other switches that depend on time alone
+    scan_calls: list[Call]
 
     def __bool__(self) -> bool:
-        return bool(self.crossings or self.samplings)
+        return bool(self.crossings or self.samplings or self.scanned)
 
 
 def find_switches(tape: Tape) -> Switches:
@@ -70,6 +75,7 @@ def _find(tape: Tape) -> Switches:
     for position, call in enumerate(tape.calls):
         name, kind, in_place = describe(call.function)
         operands, args = operand_slots(call), call.args
+        operands = operands[1:] if name in LIKE else operands[:1] if name in SHAPED_AS else operands  # shapes are known
         timed = [slot for slot in operands if tape.slots[slot].depends & TIME]
         if in_place and tape.slots[args[0]].depends == TIME:
             affine -= {args[0], *tape.overwritten}
@@ -86,6 +92,8 @@ def _find(tape: Tape) -> Switches:
         elif name in _BENDS_AT_ZERO:
             crossings.append(Crossing(position, args[0], _ZERO))
             folded |= {call.outputs[0]: args[0]} if name == "abs" else {}
+        elif (name in _CENTRED_AT_ZERO or (name == "pow" and args[1] == literal(2))) and args[0] != T_SLOT:
+            crossings.append(Crossing(position, args[0], _ZERO, smooth=True))
         elif name in _BENDS_AT_OPERANDS and len(call.outputs) == 1:
             crossings += [Crossing(position, args[0], slot) for slot in operands[1:]]
         elif name == "sample" and timed == [args[3]]:
@@ -93,7 +101,55 @@ def _find(tape: Tape) -> Switches:
         elif kind is Kind.MOVEMENT or (name in _LINEAR and _is_linear(name, call, timed, tape)):
             affine.update(call.outputs)
     wanted = [x for c in crossings for x in (c.left, c.right) if type(x) is int] + [x for s in samplings for x in s[2:]]
-    return Switches(crossings, samplings, tape.needed_for(wanted))
+    solved = {c.position for c in crossings} | {s.position for s in samplings}
+    scanned = [i for i, call in enumerate(tape.calls) if i not in solved and _is_scannable(tape, call)]
+    scan_calls = tape.needed_for(tape.calls[i].outputs[0] for i in scanned)
+    if not all(map(_is_repeatable, scan_calls)):
+        scanned, scan_calls = [], []
+    if not all(map(_is_repeatable, calls := tape.needed_for(wanted))):
+        crossings, samplings, calls = [], [], []
+    return Switches(crossings, samplings, calls, scanned, scan_calls)
+
+
+def jumps(tape: Tape, call: Call) -> bool:
+    """Whether the call's result is discontinuous in its operands."""
+    name = describe(call.function).name
+    if name in ("long", "int", "bool", "to", "type"):
+        before, after = (tape.slots[slot].dtype for slot in (call.args[0], call.outputs[0]))
+        return bool(before and after and before.is_floating_point and not after.is_floating_point)
+    if name == "div":
+        return any(key == "rounding_mode" and mode[2] for key, mode in call.kwargs)
+    return name in _JUMPS or (name == "sample" and call.args[0][2] == "previous")
+
+
+def _is_scannable(tape: Tape, call: Call) -> bool:
+    if not call.outputs or tape.slots[call.outputs[0]].depends != TIME:
+        return False
+    name = describe(call.function).name
+    small = math.prod(tape.slots[call.outputs[0]].shape) <= 64  # a wide layer of rectifiers is no switch
+    return jumps(tape, call) or (small and (name in _BENDS_AT_ZERO or name in _BENDS_AT_OPERANDS or name == "sample"))
+
+
+def _is_repeatable(call: Call) -> bool:
+    return describe(call.function).kind is not Kind.OTHER
+
+
+def side_of(call: Call, values: list[Any]) -> Tensor:
+    """Numbers, on the host, that change just when the call's result jumps or bends."""
+
+    def host(template: Template) -> Tensor:
+        return torch.as_tensor(fill(template, values)).detach().cpu().double()
+
+    name, side = describe(call.function).name, host(call.outputs[0])
+    if name in ("remainder", "fmod", "frac"):
+        side = ((host(call.args[0]) - side) / (1.0 if name == "frac" else host(call.args[1]))).round()
+    elif name == "sample":
+        side = (host(call.args[3])[..., None] >= host(call.args[1])).sum(-1)
+    elif name in ("abs", "relu", "copysign"):
+        side = side > 0 if name == "copysign" else host(call.args[0]) > 0
+    elif name in _BENDS_AT_OPERANDS or name in ("threshold", "hardshrink"):
+        side = host(call.args[0]) == side if len(call.outputs) == 1 else host(call.outputs[1])
+    return side.reshape(-1).double()
 
 
 def _is_linear(name: str, call: Call, timed: list[int], tape: Tape) -> bool:
@@ -142,7 +198,8 @@ def rewritten(tape: Tape, columns: int, batched: bool, position_column: int) -> 
     """The tape with its switches answered from a row of the event table.
 
     Each deciding comparison gains two inputs, A and B, and compares `segment * A + B` with zero. Each tabled signal
-    becomes a polynomial whose origin and coefficients follow `position_column` in the row.
+    becomes a polynomial whose origin and coefficients follow `position_column` in the row. It gains two equal inputs
+    whose difference is added to it, through which the shadow trajectory moves it as it does a parameter.
     """
     key = f"rewritten {columns} {batched}"
     if key not in tape.derived:
@@ -165,9 +222,7 @@ class _Rewriter:
         for self._position, call in enumerate(old.calls):
             if self._position in deciding:
                 shape = old.slots[call.outputs[0]].shape
-                factor, shift = self._slot(shape, 0), self._slot(shape, 0)
-                new.inputs += [factor, shift]
-                new.batched += (batched, batched)
+                factor, shift = self._input(shape, batched), self._input(shape, batched)
                 segment = self._call(Tensor.__getitem__, (), row, literal(position_column))
                 call = call._replace(args=(self._call(torch.addcmul, shape, shift, segment, factor), _ZERO))
             elif self._position in tabled:
@@ -180,6 +235,11 @@ class _Rewriter:
         slots = self.tape.slots
         slots.append(Slot(shape, torch.empty(shape, device="meta").stride(), slots[T_SLOT].dtype, depends))
         return len(slots) - 1
+
+    def _input(self, shape: tuple[int, ...], batched: bool) -> int:
+        self.tape.inputs.append(self._slot(shape, 0))
+        self.tape.batched += (batched,)
+        return self.tape.inputs[-1]
 
     def _call(self, function: Any, shape: tuple[int, ...], *args: Template) -> int:
         slot = self._slot(shape, TIME)
@@ -200,4 +260,7 @@ class _Rewriter:
         total, *lower = [part(column + 1 + i * channels, channels) for i in reversed(range(TERMS[sampling.kind]))]
         for term in lower:
             total = self._call(torch.addcmul, (channels,), term, offset, total)
+        total = self._call(
+            torch.add, (channels,), total, self._call(torch.sub, (), self._input((), False), self._input((), False))
+        )
         return Call(torch.reshape, (total, literal(self.tape.slots[call.outputs[0]].shape)), (), call.outputs, False)

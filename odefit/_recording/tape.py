@@ -51,6 +51,13 @@ class Site(NamedTuple):
         return f"{self.what} at {self.file}:{self.line}"
 
 
+class Sighting(NamedTuple):
+    """What a second recording told about one f."""
+
+    numbers: list[float]  # the Python numbers that it then used
+    sites: list[Site] | None  # a line for each call; None if f changes from call to call
+
+
 @dataclass(eq=False)
 class Tape:
     """The structure of a field. Fields that differ only in their values share one tape, and so their kernels."""
@@ -64,7 +71,7 @@ class Tape:
     overwritten: frozenset[int]  # fresh tensors that are later changed in place
     altered: bool  # running the tape is more exact than calling f
     row: int | None = None  # the slot of the segment's row of the event table
-    sites: dict[Any, list[Site] | Site] = field(default_factory=dict)  # by f's code: a line a call, or why f is impure
+    sightings: dict[Any, "Sighting"] = field(default_factory=dict)  # by f's code
     derived: dict[str, Any] = field(default_factory=dict)  # what later stages worked out from the structure
 
     def run(
@@ -95,7 +102,9 @@ class Tape:
         needed, kept = set(wanted), []
         for position in reversed(range(len(self.calls))):
             call = self.calls[position]
-            if not call.outputs and not self.slots[call.args[0]].depends & STATE:
+            if not call.outputs:
+                if not call.args or type(call.args[0]) is not int or self.slots[call.args[0]].depends & STATE:
+                    continue
                 needed.add(call.args[0])
             elif needed.isdisjoint(call.outputs):
                 continue

@@ -5,6 +5,7 @@ it in anything else would be a second derivative, and raises.
 """
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any
 
 import torch
@@ -17,6 +18,17 @@ from .._task import Derivatives
 _keeps_graph = getattr(torch._C._autograd, "_get_current_graph_task_keep_graph", lambda: True)
 
 
+def without_autocast() -> AbstractContextManager[Any]:
+    """Half precision would turn every error estimate into noise, so a solve runs in its state's dtype."""
+    if not torch._C._is_any_autocast_enabled():
+        return nullcontext()
+    stack = ExitStack()
+    for device in ("cpu", "cuda", "mps", "xpu"):
+        if torch.is_autocast_enabled(device):
+            stack.enter_context(torch.autocast(device, enabled=False))
+    return stack
+
+
 def attach(run: Derivatives, ys: Tensor, tensors: Sequence[Tensor | None]) -> Tensor:
     result: Tensor = _Solve.apply(run, [ys], *tensors)  # type: ignore[no-untyped-call]
     return result
@@ -27,15 +39,20 @@ class _Solve(Function):
     def forward(ctx: Any, run: Derivatives, boxed: list[Tensor], *tensors: Tensor | None) -> Tensor:
         ctx.run = run
         ctx.save_for_backward(*tensors)  # so that autograd notices if one changes in place
-        return boxed[0]
+        return boxed[0].detach()  # never a view, which could not be changed in place
 
     @staticmethod
     def backward(ctx: Any, cotangent: Tensor) -> Any:
         tensors, run, needs = ctx.saved_tensors, ctx.run, ctx.needs_input_grad[2:]
+        if torch._C._functorch.is_legacy_batchedtensor(cotangent):
+            raise RuntimeError(
+                'A batched backward pass needs sensitivity="backprop". Otherwise use vectorize=False, or a Python loop.'
+            )
         if not _keeps_graph():
             ctx.run = None
         if not torch.is_grad_enabled():
-            return None, None, *run.vjp(cotangent, needs)
+            with without_autocast():
+                return None, None, *run.vjp(cotangent, needs)
         needed = [x for x, need in zip(tensors, needs, strict=True) if need]
         parts = iter(_Pullback.apply(run, needs, cotangent, _FirstOrder.apply(*needed)))  # type: ignore[no-untyped-call]
         return None, None, *(next(parts) if need else None for need in needs)

@@ -24,6 +24,7 @@ from .._eager.system import System, moved
 from .._errors import SolveError
 from .._methods.control import Status
 from .._methods.steps import mean_slope
+from .._recording.recorder import next_node
 from .._recording.tape import DYNAMIC
 from .._task import DIRECTION, FIRST_KNOT, LAST_SEGMENT, ORIGIN, Outcome, Run, Task, Tolerances
 
@@ -63,7 +64,7 @@ class _AdjointField(Evaluator):
         if self._curves:
             first, chord, *bends = row[..., _HEAD : _HEAD + self._curves].split(n, -1)
             y = first + direction * (t - start) * mean_slope((t - start) / size, chord, bends)
-        inputs, batched, first_node = [x.detach() for x in inputs], list(batched), torch.autograd._get_sequence_nr()  # type: ignore[attr-defined]
+        inputs, batched, first_node = [x.detach() for x in inputs], list(batched), next_node()
         for i in self._needed:
             if z.ndim > 1 and not batched[i]:  # each member integrates its own share
                 inputs[i], batched[i] = inputs[i].expand(len(z), *inputs[i].shape), True
@@ -223,7 +224,9 @@ class Adjoint:
             field=replace(task.field, shape=start.shape[1:]),
             y0=start if task.members else start[0],
             y0_batched=task.members is not None,
-            clock=torch.from_numpy(np.concatenate([end, -np.ones_like(end), last_segment, knots, end], axis=1)),
+            clock=torch.from_numpy(
+                np.concatenate([end, -np.ones_like(end), 0 * end, last_segment, knots, end], axis=1)
+            ),
             outputs=1,
             table=torch.cat(columns, dim=2),
             jumps=torch.cat([*jumps, flag], dim=2),

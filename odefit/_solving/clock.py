@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,10 +12,12 @@ from torch import Tensor
 
 from .._errors import UnusableValue
 from .._inputs import Batched, tensors_in, to_array, to_tensor
-from .._task import DIRECTION, FIRST_KNOT, LAST_SEGMENT, ORIGIN
+from .._task import DIRECTION, END, FIRST_KNOT, LAST_SEGMENT, ORIGIN
 
 Array = NDArray[np.float64]
 _CPU = torch.device("cpu")
+_PLAIN = (torch.float64, torch.float32, torch.int64)
+_MOST_REMEMBERED = 4096
 _ULPS = 3  # times this close, in their own dtype, coincide
 _EPS32, _EPS64 = 2.0**-23, 2.0**-52
 
@@ -42,7 +45,10 @@ def read_rows(value: Any, name: str, scalar: bool | None = None) -> Times:
     tensors, tracked = tensors_in(raw), None
     if tensors or batched:
         tensor = value._tensor(name, torch.float64, _CPU) if batched else to_tensor(value, name, torch.float64, _CPU)
-        values, tracked = tensor.detach().numpy(), tensor if tensor.requires_grad and torch.is_grad_enabled() else None
+        values, tracked = (
+            tensor.detach().numpy().copy(),
+            tensor if tensor.requires_grad and torch.is_grad_enabled() else None,
+        )
         eps = max((torch.finfo(x.dtype).eps for x in tensors if x.is_floating_point()), default=_EPS64)
         if batched and not tensors and any(getattr(x, "dtype", None) == np.float32 for x in (raw, next(iter(raw)))):
             eps = _EPS32
@@ -74,7 +80,7 @@ def read_rows(value: Any, name: str, scalar: bool | None = None) -> Times:
     return Times(values.reshape(shape), None if tracked is None else tracked.reshape(shape), eps)
 
 
-@dataclass
+@dataclass(frozen=True, eq=False)
 class Timeline:
     ts: Times
     t0: Times | None
@@ -87,18 +93,56 @@ class Timeline:
     def horizon(self) -> Array:
         return self.outputs[:, -1:]
 
+    @cached_property
+    def ends(self) -> Array:
+        """The last output times, of shape (rows, 1)."""
+        return np.asarray(self.direction * (self.direction * self.ts.values).max(axis=1, keepdims=True))
+
+    @cached_property
+    def plain_clock(self) -> Tensor:
+        """The clock of a solve without events."""
+        with torch.inference_mode(False):
+            return make_clock(self)
+
     @property
     def needs_gradient(self) -> bool:
         return self.ts.tracked is not None or (self.t0 is not None and self.t0.tracked is not None)
 
-    @property
+    @cached_property
+    def longest(self) -> float:
+        return float(self.horizon.max())
+
+    @cached_property
+    def farthest(self) -> float:
+        """A bound on the size of every time."""
+        return float(np.abs(self.origin).max()) + self.longest
+
+    @cached_property
     def resolution(self) -> float:
         """How far apart two of these times can be and still coincide."""
         eps = max(self.ts.eps, self.t0.eps if self.t0 else 0.0)
-        return _ULPS * eps * float(np.abs(self.origin).max() + self.horizon.max())
+        return _ULPS * eps * self.farthest
 
 
 def read_timeline(ts: Any, t0: Any) -> Timeline:
+    """A fit gives the same times to thousands of solves, so short, plain ones are remembered by value."""
+    array = ts.numpy() if type(ts) is Tensor and ts.is_cpu and ts.dtype in _PLAIN and not ts.requires_grad else ts
+    if type(ts) in (list, tuple) and len(ts) <= _MOST_REMEMBERED and all(type(t) in (float, int) for t in ts):
+        array = np.array(ts, dtype=np.float64)
+    plain = (
+        type(array) is np.ndarray and array.ndim == 1 and array.dtype.kind in "fi" and len(array) <= _MOST_REMEMBERED
+    )
+    if plain and (t0 is None or type(t0) in (float, int)):
+        return _remembered_timeline(array.tobytes(), array.dtype, t0)
+    return _read_timeline(ts, t0)
+
+
+@lru_cache(maxsize=64)
+def _remembered_timeline(ts: bytes, dtype: np.dtype[Any], t0: float | None) -> Timeline:
+    return _read_timeline(np.frombuffer(ts, dtype), t0)
+
+
+def _read_timeline(ts: Any, t0: Any) -> Timeline:
     times, start = read_rows(ts, "ts", scalar=False), None if t0 is None else read_rows(t0, "t0", scalar=True)
     if times.values.size == 0:
         raise ValueError("ts is empty. Give at least one output time.")
@@ -156,7 +200,8 @@ def place_events(timeline: Timeline, events: Sequence[Times]) -> Knots:
     marks = np.concatenate([np.zeros_like(timeline.horizon), timeline.outputs], axis=1)
     slack = _ULPS * (eps * np.abs(np.where(np.isfinite(times), times, 0.0)) + _EPS64 * np.abs(timeline.origin))
     found = torch.searchsorted(
-        torch.from_numpy(marks if len(marks) > 1 else marks[0]), torch.from_numpy(distances - slack)
+        torch.from_numpy(marks if len(marks) > 1 else marks[0]).contiguous(),
+        torch.from_numpy(distances - slack).contiguous(),
     )
     nearest = np.take_along_axis(marks, np.minimum(found.numpy(), marks.shape[1] - 1), axis=1)
     distances = np.where(np.abs(nearest - distances) <= slack, nearest, distances)
@@ -182,6 +227,7 @@ def make_clock(timeline: Timeline, events: Sequence[Times] = (), knots: Knots | 
     first_output = FIRST_KNOT + segments + 1
     values = np.zeros((rows, first_output + timeline.outputs.shape[1]))
     values[:, ORIGIN, None], values[:, DIRECTION, None] = timeline.origin, timeline.direction
+    values[:, END, None] = timeline.ends
     values[:, FIRST_KNOT + 1 : first_output], values[:, first_output:] = timeline.horizon, timeline.outputs
     if knots:
         row, event = np.nonzero(knots.inside & (knots.ranks > 0))

@@ -23,6 +23,8 @@ class Schedule(NamedTuple):
 
 
 def as_doses(doses: Any) -> Sequence[Dose]:
+    if doses is None or (type(doses) is tuple and not doses):
+        return ()
     doses = [doses] if isinstance(doses, Dose) else doses
     if not isinstance(doses, Sequence) or not all(isinstance(dose, Dose) for dose in doses):
         raise TypeError(

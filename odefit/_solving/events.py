@@ -17,11 +17,14 @@ from .._signal import pieces
 from .._task import POSITION
 from .clock import Array, Knots, Timeline, Times, join, make_clock, place_events, read_rows
 from .doses import dose_tables, read_dose
+from .scanning import scan
 from .state import Start
 
 _CPU = torch.device("cpu")
 _MOST_ENTRIES = 2**28
 _MOST_RECORDINGS = 200
+_MOST_CENTRES = 16  # more are a layer of a network
+_EPS64 = 2.0**-52
 
 
 class Events(NamedTuple):
@@ -39,6 +42,7 @@ class Roots(NamedTuple):
     slope: Array
     offset: Array
     shape: tuple[int, ...]
+    position: int = -1  # of the call on the tape
     decides: bool = False
     signal: tuple[Sampling, Tensor, Tensor] | None = None  # with its times and values, if the table is to hold it
 
@@ -53,18 +57,28 @@ def _roots(offset: Tensor, slope: Tensor, eps: float, **details: Any) -> Roots:
     return Roots(Times.of(times, eps), (slope * moving).detach().numpy(), offset.detach().numpy(), shape, **details)
 
 
-def _find_roots(field: Field, tape: Tape, timeline: Timeline, eps: float) -> list[Roots]:
+def _find_roots(field: Field, tape: Tape, timeline: Timeline, adaptive: bool) -> list[Roots]:
     switches = find_switches(tape)
     if not switches:
         return []
+    roots = _solve_for_roots(field, tape, timeline, adaptive) if switches.crossings or switches.samplings else []
+    if switches.scanned:
+        span = (float(extreme(np.append(timeline.origin, timeline.ends))) for extreme in (np.min, np.max))
+        times = scan(field, tape, switches, *span)[None]
+        roots.append(Roots(Times(times, None, _EPS64), np.ones_like(times), -times, times.shape[1:]))
+    return roots
+
+
+def _solve_for_roots(field: Field, tape: Tape, timeline: Timeline, adaptive: bool) -> list[Roots]:
+    switches = find_switches(tape)
     templates = [x for c in switches.crossings for x in c[1:3]] + [x for s in switches.samplings for x in s[2:]]
     used = {*templates, *(slot for call in switches.calls for slot in operand_slots(call))}
     chosen = [i for i, slot in enumerate(tape.inputs) if slot in used]
     tensors = [x if field.member is None or x.shape == tape.slots[tape.inputs[i]].shape else x[field.member]
                for i in chosen for x in [field.inputs[i]]]  # fmt: skip
     tensors = [to_tensor(x, "f", torch.float64 if x.is_floating_point() else x.dtype, _CPU) for x in tensors]
-    eps = max([eps, *(torch.finfo(x.dtype).eps for i in chosen if (x := field.inputs[i]).is_floating_point())])
-    reach = 2.0 ** math.ceil(math.log2(np.abs(timeline.origin).max() + timeline.horizon.max() + 1))
+    eps = max([_EPS64, *(torch.finfo(x.dtype).eps for i in chosen if (x := field.inputs[i]).is_floating_point())])
+    reach = 2.0 ** math.ceil(math.log2(timeline.farthest + 1))
 
     def one(*given: Tensor) -> list[Tensor]:
         known = dict(zip(chosen, given, strict=True))
@@ -72,23 +86,29 @@ def _find_roots(field: Field, tape: Tape, timeline: Timeline, eps: float) -> lis
 
     axes = tuple(0 if tape.batched[i] else None for i in chosen)
     results = iter(torch.vmap(one, axes)(*tensors) if 0 in axes else [x[None] for x in one(*tensors)])
-    roots = [_roots(next(results), next(results), eps, decides=crossing.decides) for crossing in switches.crossings]
+    roots = []
+    for crossing in switches.crossings:
+        offset, slope = next(results), next(results)
+        if not crossing.smooth:
+            roots.append(_roots(offset, slope, eps, position=crossing.position, decides=crossing.decides))
+        elif adaptive and offset[0].numel() <= _MOST_CENTRES:
+            roots.append(_roots(offset.detach(), slope.detach(), eps))
     for sampling in switches.samplings:
         times, values, offset, slope = (next(results) for _ in range(4))
         offset, slope = offset.reshape(len(offset), -1, 1), slope.reshape(len(offset), -1, 1)
         signal = (sampling, times, values) if is_tabled(tape, sampling) else None
-        roots.append(_roots(offset - times[:, None], slope, eps, signal=signal))
+        roots.append(_roots(offset - times[:, None], slope, eps, position=sampling.position, signal=signal))
     return roots
 
 
-def _explore(start: Start, timeline: Timeline, eps: float) -> list[Roots]:
+def _explore(start: Start, timeline: Timeline, eps: float, adaptive: bool) -> list[Roots]:
     """The switches of an f without a tape. Each branch may hold more, so f is recorded again after each."""
     origin, direction, horizon = (float(x[0, 0]) for x in (timeline.origin, timeline.direction, timeline.horizon))
     found: dict[bytes, Roots] = {}
     field, visited, waiting = start.field, {0.0}, set[float]()
     for _ in range(_MOST_RECORDINGS):
         tape = make_tape(field.recorder, None)
-        for roots in _find_roots(replace(field, inputs=field.recorder.inputs), tape, timeline, eps):
+        for roots in _find_roots(replace(field, inputs=field.recorder.inputs), tape, timeline, adaptive):
             found.setdefault(roots.times.values.tobytes(), roots._replace(decides=False, signal=None))
             if roots.decides:
                 after = (roots.times.values.ravel() - origin) * direction + 16 * eps * (abs(origin) + horizon)
@@ -100,13 +120,15 @@ def _explore(start: Start, timeline: Timeline, eps: float) -> list[Roots]:
     return list(found.values())
 
 
-def build_events(start: Start, timeline: Timeline, breakpoints: Any, doses: Sequence[Dose]) -> Events:
+def build_events(start: Start, timeline: Timeline, breakpoints: Any, doses: Sequence[Dose], adaptive: bool) -> Events:
     field, y0 = start.field, start.y0
     eps = torch.finfo(y0.dtype).eps
-    roots = _find_roots(field, field.tape, timeline, eps) if field.tape else _explore(start, timeline, eps)
+    roots = (
+        _find_roots(field, field.tape, timeline, adaptive) if field.tape else _explore(start, timeline, eps, adaptive)
+    )
     declared = [] if type(breakpoints) is tuple and not breakpoints else [read_rows(breakpoints, "breakpoints")]
     if not (roots or declared or doses):
-        return Events(field, make_clock(timeline))
+        return Events(field, timeline.plain_clock)
     if doses and (timeline.direction < 0).any():
         raise ValueError("doses need time to run forward, but ts descends. Put the input into f, or reverse ts.")
     schedules = [read_dose(dose, f"doses[{i}]", field.shape) for i, dose in enumerate(doses)]
@@ -119,25 +141,29 @@ def build_events(start: Start, timeline: Timeline, breakpoints: Any, doses: Sequ
         knots = place_events(timeline, events)
     _check_size(rows, knots.segments, field.shape.numel() if doses else 1)
 
-    columns, answers = [torch.from_numpy(_bounds(timeline, events, knots, eps))], []
+    columns, batched = [torch.from_numpy(_bounds(timeline, events, knots, eps))], len(knots.ranks) > 1
+    answers: dict[int, list[Tensor]] = {}  # by position on the tape, the inputs that the rewritten call gains
     for each in roots:
         ranks = knots.ranks[:, column : column + each.slope.shape[1]]
         column += each.slope.shape[1]
         rising = np.broadcast_to(np.sign(each.slope * timeline.direction), ranks.shape)
         if each.decides:
             shift = np.where(rising == 0, np.sign(each.offset), rising * (0.5 - ranks))
-            answers += [to_tensor(x, "f", y0.dtype, y0.device).view(-1, *each.shape) for x in (rising, shift)]
+            shape = (-1,) * batched + each.shape
+            answers[each.position] = [to_tensor(x, "f", y0.dtype, y0.device).view(shape) for x in (rising, shift)]
         elif each.signal:
             ranks = np.where(rising == 0, knots.segments * (each.offset < 0), ranks)
             columns.append(_signal_columns(*each.signal, ranks, rising[:, :1] < 0, knots.segments))
+            values = each.signal[2]
+            scale = to_tensor(values.detach().abs().max(), "f", y0.dtype, y0.device)
+            answers[each.position] = [scale.clone().requires_grad_(values.requires_grad), scale]
     jumps, rates = dose_tables(schedules, knots, field.shape.numel()) if doses else (None, None)
     columns += [] if rates is None else [rates]
     rows = max(map(len, columns))
     table = to_tensor(torch.cat([x.expand(rows, -1, -1) for x in columns], dim=2), "f", y0.dtype, y0.device)
-    if field.tape and (answers or any(each.signal for each in roots)):
-        batched = len(knots.ranks) > 1
+    if field.tape and answers:
         tape = rewritten(field.tape, table.shape[2], batched, POSITION)
-        inputs = [*field.inputs, *(x if batched else x[0] for x in answers)]
+        inputs = [*field.inputs, *(x for position in sorted(answers) for x in answers[position])]
         field = replace(field, tape=tape, inputs=inputs, batched=tape.batched)
     jumps = None if jumps is None else to_tensor(jumps, "doses", y0.dtype, y0.device)
     return Events(field, make_clock(timeline, events, knots), table, jumps, rates is not None)
@@ -161,6 +187,8 @@ def _bounds(timeline: Timeline, events: Sequence[Times], knots: Knots, eps: floa
     after, before = np.full((rows, segments), -np.inf), np.full((rows, segments + 1), np.inf)
     np.maximum.at(after, (row, rank), times + margin)
     np.minimum.at(before, (row, rank), times - margin)
+    after[:, :1] = np.maximum(after[:, :1], timeline.origin * direction)
+    before = np.minimum(before, timeline.ends * direction)
     earliest, latest = np.where(direction > 0, after, -before[:, 1:]), np.where(direction > 0, before[:, 1:], -after)
     return np.stack([earliest, latest, np.broadcast_to(np.arange(segments), after.shape)], axis=2)
 

@@ -62,13 +62,15 @@ def _diagnose(task: Task, at: Progress, scene: _Scene, when: str) -> tuple[str, 
     method, limits, (first, y, slope, eigenvalue) = task.method, task.limits, scene
     if at.status == Status.MAX_STEPS:
         text = f"The solve used up its max_steps={limits.max_steps:.0f} steps at {when}. "
+        if at.fruitless > 1e-3:
+            return "max_steps", text + "f keeps returning NaN just ahead. " + _domain_hint(task, first, y)
         if not method.implicit and max(at.stiffness, at.step_size * eigenvalue) > limits.stiff_level:
             return (
                 "max_steps",
                 text + f'The problem looks stiff, so {method.name} needs tiny steps: use method="stiff".',
             )
-        if at.fruitless > 0:
-            return "max_steps", text + "f keeps returning NaN just ahead. " + _domain_hint(task, first, y)
+        if at.step_size >= limits.max_dt:
+            return "max_steps", text + f"max_dt={limits.max_dt:g} needs more. Raise one of the two."
         return "max_steps", text + "Raise max_steps, loosen rtol and atol, or check f for rapid switching."
 
     # A solution that blows up grows on a time scale far below the time already passed, or leaves the dtype's range.
@@ -80,6 +82,11 @@ def _diagnose(task: Task, at: Progress, scene: _Scene, when: str) -> tuple[str, 
         return "blow_up", (
             f"The solution blows up at {when}: {_name(task, worst)} has reached {y[worst]:.3g}{other}. "
             "Check the model's signs and parameters, or end ts before that time."
+            + (
+                " If it cannot truly be negative, lower atol."
+                if y[worst] < 0 <= first[worst] and method.adaptive
+                else ""
+            )
         )
     if at.status == Status.NOT_FINITE:
         bad = np.flatnonzero(~np.isfinite(slope))
@@ -93,8 +100,8 @@ def _diagnose(task: Task, at: Progress, scene: _Scene, when: str) -> tuple[str, 
     fastest = int(np.nan_to_num(np.abs(slope)).argmax())
     return "step_underflow", (
         f"The step size fell below the resolution of time at {when}, where {_name(task, fastest)} is {y[fastest]:.3g} "
-        f"and its derivative {slope[fastest]:.3g}. f is singular there, or jumps: if it does so at a known time, "
-        "list that in breakpoints."
+        f"and its derivative {slope[fastest]:.3g}. f is singular there, changes too fast for so late a time, or "
+        "jumps: if it does so at a known time, list that in breakpoints."
     )
 
 

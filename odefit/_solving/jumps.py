@@ -8,6 +8,7 @@ for a comparison of `t` itself. For a switch on the state, or a periodic one, it
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -16,14 +17,14 @@ from torch import Tensor
 from .._eager.run import EagerRun
 from .._errors import warn
 from .._recording.field import Field, make_tape
-from .._recording.operations import COMPARISONS, STEPS, describe
-from .._recording.switches import find_switches
+from .._recording.operations import describe
+from .._recording.switches import find_switches, jumps, side_of
 from .._recording.tape import DYNAMIC, GRADIENT, STATE, T_SLOT, Y_SLOT, Call, Site, Tape, assemble, fill, operand_slots
-from .._task import DIRECTION, ORIGIN, Task
+from .._task import DIRECTION, FIRST_KNOT, ORIGIN, Task
 from . import routing
 from .state import Start
 
-_POINTS, _MEMBERS, _CROSSINGS, _BISECTIONS = 128, 16, 3, 14
+_POINTS, _MEMBERS, _CROSSINGS, _BISECTIONS = 1024, 128, 3, 14
 _MOST_ELEMENTS = 2**22
 
 # From a point (t, y): numbers that change just when a switch does, and f.
@@ -41,9 +42,11 @@ def _verdict(key: Any) -> _Verdict:
     return _Verdict()
 
 
-def _is_switch(call: Call) -> bool:
-    name = describe(call.function).name
-    return name in COMPARISONS or name in STEPS or (name == "sample" and call.args[0][2] == "previous")
+def _is_switch(tape: Tape, call: Call) -> bool:
+    if describe(call.function).name != "abs":
+        return jumps(tape, call)
+    # v / |v| is a sign.
+    return any(describe(other.function).name == "div" and other.args[1:] == call.outputs for other in tape.calls)
 
 
 def _moving_switches(field: Field, tape: Tape) -> list[int]:
@@ -54,20 +57,11 @@ def _moving_switches(field: Field, tape: Tape) -> list[int]:
         varying = [
             i for i, call in enumerate(tape.calls) if call.outputs and tape.slots[call.outputs[0]].depends & DYNAMIC
         ]
-        tape.derived["jumps"] = [i for i in varying if i not in landed and _is_switch(tape.calls[i])]
+        tape.derived["jumps"] = [i for i in varying if i not in landed and _is_switch(tape, tape.calls[i])]
     depends = field.recorder.depends
     return [
         i for i in tape.derived["jumps"] if any(depends[x] & (STATE | GRADIENT) for x in operand_slots(tape.calls[i]))
     ]
-
-
-def _side(call: Call, values: list[Any]) -> Tensor:
-    name, side = describe(call.function).name, values[call.outputs[0]].detach().cpu().double()
-    if name in ("remainder", "fmod", "frac"):
-        dividend, period = (torch.as_tensor(fill(x, values)).detach().cpu() for x in (call.args[0], call.args[-1]))
-        side = ((dividend - side) / (1.0 if name == "frac" else period)).round()
-    result: Tensor = side.reshape(-1)
-    return result
 
 
 def warn_of_missed_jumps(start: Start, task: Task, plan: routing.Plan) -> None:
@@ -83,7 +77,7 @@ def warn_of_missed_jumps(start: Start, task: Task, plan: routing.Plan) -> None:
             verdict.site = next(_find_jumps(start, task, plan, positions), None)
     if verdict.site is not None:
         warn(
-            f"f jumps where the solution crosses a switch ({verdict.site}). The solution is accurate, but its gradient "
+            f"f jumps where the solution crosses a switch ({verdict.site}), so the gradient "
             "misses the jump term from that crossing moving with the parameters. Smooth the switch, as in "
             "torch.sigmoid((y - threshold) / width), or write it as a comparison of t itself."
         )
@@ -92,10 +86,14 @@ def warn_of_missed_jumps(start: Start, task: Task, plan: routing.Plan) -> None:
 def _paths(task: Task, plan: routing.Plan) -> Iterator[tuple[int, Tensor]]:
     """Solve some members again, for rows (t, y) at irregular times that no period of f can hide between."""
     members = torch.linspace(0, (task.members or 1) - 1, min(task.members or 1, _MEMBERS)).round().long()
-    count = max(min(_POINTS, _MOST_ELEMENTS // (task.size * len(members))), 2)
+    count = min(_POINTS if task.field.tape else _POINTS // 16, _MOST_ELEMENTS // (task.size * len(members)))
     task = task.select(members) if task.members else task
     clock = task.clock.detach()
-    distances = clock[:, -1:] * torch.linspace(0, 1, count, dtype=torch.float64) ** 1.1
+    # Things happen soon after a dose, so the times crowd at the start of each segment.
+    knots = clock[:, FIRST_KNOT : -task.outputs]
+    fractions = torch.linspace(0, 1, max(count // (knots.shape[1] - 1), 2), dtype=torch.float64) ** 2.1
+    distances = torch.minimum(knots[:, :-1, None] + knots.diff()[..., None] * fractions, knots[:, 1:, None]).flatten(1)
+    count = distances.shape[1]
     clock = torch.cat([clock[:, : -task.outputs], distances], dim=1)
     task = replace(task, clock=clock, outputs=count, differentiated=False)
     if task.field.tape is None:
@@ -111,21 +109,31 @@ def _paths(task: Task, plan: routing.Plan) -> Iterator[tuple[int, Tensor]]:
 
 
 def _find_jumps(start: Start, task: Task, plan: routing.Plan, positions: list[int]) -> Iterator[Site]:
-    field = start.field
+    field, budget = start.field, 4 * _CROSSINGS * len(positions)
     for member, path in _paths(task, plan):
-        if len(path) < 2:
+        if budget <= 0:
+            return
+        if len(path) < 2 or path[0, 0] == path[-1, 0]:
             continue
-        rtol, atol = task.tolerances
+        rtol, atol = task.tolerances.rtol, task.tolerances.atol
         least = (torch.from_numpy(atol) + rtol * path[:, 1:].abs().amax(0)) * 100 / (path[-1, 0] - path[0, 0]).abs()
         if field.tape is None:
             probes = [(partial(_call, start), field.obstacle)]
         else:
             probes = [(partial(_replay, start, field.tape, member, i), field.site(i)) for i in positions]
         for probe, site in probes:
-            sides = torch.vmap(probe)(path)[0] if field.tape else [probe(point)[0] for point in path]
-            crossings = [i for i in range(len(path) - 1) if not torch.equal(sides[i], sides[i + 1])]
-            if site and any(_is_jump(probe, path[i], path[i + 1], least) for i in crossings[:_CROSSINGS]):
-                yield site
+            crossings = _crossings(probe, path, field.tape is not None)
+            for i in crossings[:_CROSSINGS]:
+                budget -= 1
+                if site and _is_jump(probe, path[i], path[i + 1], least):
+                    yield site
+
+
+def _crossings(probe: Probe, path: Tensor, at_once: bool) -> list[int]:
+    """The points of the path after which a switch changes sides."""
+    if at_once:
+        return list(torch.vmap(probe)(path)[0].diff(dim=0).any(dim=1).nonzero().flatten().tolist())
+    return [i for i, pair in enumerate(pairwise(probe(point)[0] for point in path)) if not torch.equal(*pair)]
 
 
 def _replay(start: Start, tape: Tape, member: int, position: int, point: Tensor) -> tuple[Tensor, Tensor]:
@@ -134,7 +142,7 @@ def _replay(start: Start, tape: Tape, member: int, position: int, point: Tensor)
     y = point[1:].view(field.shape)
     given = [*zip(tape.inputs, inputs, strict=True), *zip(tape.numbers, field.numbers, strict=True)]
     values = tape.run([*given, (T_SLOT, point[0]), (Y_SLOT, y)], lift=y)
-    return _side(tape.calls[position], values), assemble(fill(tape.result, values), y).reshape(-1)
+    return side_of(tape.calls[position], values), assemble(fill(tape.result, values), y).reshape(-1)
 
 
 def _call(start: Start, point: Tensor) -> tuple[Tensor, Tensor]:
@@ -142,7 +150,7 @@ def _call(start: Start, point: Tensor) -> tuple[Tensor, Tensor]:
     y = point[1:].to(start.y0.dtype).to(start.y0.device).view(start.field.shape)
     field = start.record_at(float(point[0]), y)
     tape = make_tape(field.recorder, None)
-    sides = [_side(tape.calls[i], field.recorder.values) for i in _moving_switches(field, tape)]
+    sides = [side_of(tape.calls[i], field.recorder.values) for i in _moving_switches(field, tape)]
     return torch.cat([point[:0], *sides]), assemble(field.recorder.returned, y).detach().cpu().reshape(-1)
 
 

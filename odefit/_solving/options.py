@@ -4,6 +4,7 @@ import math
 import numbers
 from collections.abc import Collection
 from contextvars import ContextVar
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -26,8 +27,8 @@ _DEFAULT_TOLERANCES = {torch.float64: (1e-7, 1e-9), torch.float32: (1e-4, 1e-6)}
 class Options(NamedTuple):
     method: Method
     switches: bool  # whether the stiff method may take over
-    rtol: Any
-    atol: Any
+    rtol: float | None
+    atol: float | tuple[tuple[int, ...], tuple[float, ...]] | None  # an array is held as its shape and its items
     dt: float
     max_dt: float
     max_steps: int
@@ -38,13 +39,15 @@ class Options(NamedTuple):
 
 
 def _choice(name: str, value: Any, valid: Collection[str]) -> str:
-    if isinstance(value, str) and value.lower() in valid:
-        return value.lower()
+    if isinstance(value, str) and (word := value.lower()) in valid:
+        return word
     raise ValueError(f"Unknown {name} {value!r}. Choose one of {', '.join(map(repr, valid))}.")
 
 
-def _number(name: str, value: Any, hint: str, zero: bool = False) -> float:
-    if not isinstance(value, numbers.Real | Tensor) or isinstance(value, bool) or getattr(value, "ndim", 0):
+def check_number(name: str, value: Any, hint: str, zero: bool = False) -> float:
+    if type(value) is not float and (
+        not isinstance(value, numbers.Real | Tensor) or isinstance(value, bool) or getattr(value, "ndim", 0)
+    ):
         raise TypeError(f"{name} must be a number, got {value!r:.80}.")
     number = float(value.detach() if isinstance(value, Tensor) else value)
     if not (number > 0 or (zero and number == 0)) or (number == math.inf and name != "max_dt"):
@@ -52,12 +55,21 @@ def _number(name: str, value: Any, hint: str, zero: bool = False) -> float:
     return number
 
 
-def _count(name: str, value: Any) -> int:
+def check_count(name: str, value: Any) -> int:
     if type(value) is not int and (isinstance(value, bool) or not isinstance(value, numbers.Real) or value % 1):
         raise TypeError(f"{name} must be a whole number, got {value!r:.80}.")
     if value < 1:
         raise ValueError(f"{name} must be at least 1, got {value!r}.")
     return int(value)
+
+
+def _absolute(atol: Any) -> Any:
+    if type(atol) is float:
+        return check_number("atol", atol, "Leave it out for the default.", zero=True)
+    given = to_tensor(atol, "atol", torch.float64, torch.device("cpu")).detach().numpy()
+    if not (np.isfinite(given) & (given >= 0)).all():
+        raise ValueError(f"atol must be finite and not negative, got {given!r:.80}.")
+    return (given.shape, tuple(given.ravel().tolist())) if given.ndim else given.item()
 
 
 def check_options(
@@ -69,8 +81,8 @@ def check_options(
     if dt is None and not chosen.adaptive:
         raise ValueError(f'method={name!r} takes fixed steps and needs dt. Give dt, or use the adaptive "tsit5".')
     hint = "It is a length; the direction comes from ts."
-    largest = math.inf if max_dt is None else _number("max_dt", max_dt, hint)
-    step = 0.0 if dt is None else min(_number("dt", dt, hint), largest)
+    largest = math.inf if max_dt is None else check_number("max_dt", max_dt, hint)
+    step = 0.0 if dt is None else min(check_number("dt", dt, hint), largest)
     sensitivity, engine = _choice("sensitivity", sensitivity, SENSITIVITIES), _choice("engine", engine, ENGINES)
     if engine == "native" and sensitivity == "backprop":
         raise ValueError(
@@ -78,47 +90,55 @@ def check_options(
             'code. Use sensitivity="adjoint", which gives the same gradient, or engine="torch".'
         )
     if checkpoints is not None:
-        checkpoints = _count("checkpoints", checkpoints)
+        checkpoints = check_count("checkpoints", checkpoints)
         if sensitivity == "backprop":
             raise ValueError(
                 f'checkpoints={checkpoints} cannot bound sensitivity="backprop", which stores every step. '
                 'Use sensitivity="adjoint".'
             )
     raises = _choice("on_failure", on_failure, ("raise", "nan")) == "raise"
-    max_steps = _count("max_steps", max_steps)
+    max_steps = check_count("max_steps", max_steps)
     if (factor := TIGHTENING.get()) < 1:
         step, max_steps = step * max(factor ** (1 / chosen.order), 0.1), 10 * max_steps
+    rtol = None if rtol is None else check_number("rtol", rtol, "Leave it out for the default.", zero=True)
     return Options(
-        chosen, name == "auto", rtol, atol, step, largest, max_steps, sensitivity, checkpoints, engine, raises
+        chosen,
+        name == "auto",
+        rtol,
+        None if atol is None else _absolute(atol),
+        step,
+        largest,
+        max_steps,
+        sensitivity,
+        checkpoints,
+        engine,
+        raises,
     )
 
 
 def check_tolerances(options: Options, dtype: torch.dtype, shape: torch.Size) -> Tolerances:
-    rtol, atol = _DEFAULT_TOLERANCES[dtype]
-    if options.rtol is not None:
-        rtol = _number("rtol", options.rtol, "Leave it out for the default.", zero=True)
-    if options.atol is None or type(options.atol) is float:
-        atol = (
-            atol if options.atol is None else _number("atol", options.atol, "Leave it out for the default.", zero=True)
-        )
-        each, least = np.array([atol]), atol
+    tolerances = _tolerances(options.rtol, options.atol, dtype, shape, TIGHTENING.get())
+    if options.rtol and options.rtol < tolerances.rtol and options.method.adaptive:
+        remedy = "Use float64" if dtype == torch.float32 else "Ask for less"
+        warn(f"rtol={options.rtol:g} is beyond what {dtype} can reach, so {tolerances.rtol:.1e} is used. {remedy}.")
+    return tolerances
+
+
+@lru_cache(maxsize=32)
+def _tolerances(rtol: float | None, atol: Any, dtype: torch.dtype, shape: torch.Size, tightening: float) -> Tolerances:
+    rtol = _DEFAULT_TOLERANCES[dtype][0] if rtol is None else rtol
+    if not isinstance(atol, tuple):
+        each = np.array([_DEFAULT_TOLERANCES[dtype][1] if atol is None else atol])
+    elif atol[0] == shape[len(shape) - len(atol[0]) :]:
+        each = np.broadcast_to(np.reshape(atol[1], atol[0]), shape).flatten()
     else:
-        given = to_tensor(options.atol, "atol", torch.float64, torch.device("cpu")).detach().numpy()
-        if given.shape != shape[len(shape) - given.ndim :]:
-            raise ValueError(
-                f"atol has the shape {given.shape}, but y0 has the shape {tuple(shape)}. "
-                "Give one number, or one for each component."
-            )
-        if not (np.isfinite(given) & (given >= 0)).all():
-            raise ValueError(f"atol must be finite and not negative, got {given!r:.80}.")
-        each, least = np.broadcast_to(given, shape).flatten(), given.min()
-    if rtol == 0 == least:
+        raise ValueError(
+            f"atol has the shape {atol[0]}, but y0 has the shape {tuple(shape)}. "
+            "Give one number, or one for each component."
+        )
+    if rtol == 0 == each.min():
         raise ValueError("rtol and atol are both zero, which no step can meet. Make at least one of them positive.")
     info = torch.finfo(dtype)
-    if 0 < rtol < 4 * info.eps and options.method.adaptive:
-        remedy = "Use float64" if dtype == torch.float32 else "Ask for less"
-        warn(f"rtol={rtol:g} is beyond what {dtype} can reach, so {4 * info.eps:.1e} is used instead. {remedy}.")
-    if (factor := TIGHTENING.get()) < 1:
-        rtol, each = min(rtol, max(factor * rtol, 16 * info.eps)), factor * each
+    rtol = min(rtol, max(tightening * rtol, 16 * info.eps))
     # The smallest normal number keeps a component that stays at zero from dividing by zero.
-    return Tolerances(max(rtol, 4 * info.eps), each if least > info.tiny else np.maximum(each, info.tiny))
+    return Tolerances(max(rtol, 4 * info.eps), np.maximum(tightening * each, info.tiny))

@@ -2,10 +2,12 @@
 
 import math
 from dataclasses import replace
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from .._eager.run import EagerRun
 from .._errors import warn
@@ -16,16 +18,27 @@ from .._native.run import NativeRun
 from .._recording.operations import describe
 from .._sensitivities import continuous, forward
 from .._sensitivities.attach import attach
-from .._task import Derivatives, Outcome, Run, Task, Tolerances
-from .clock import Timeline
+from .._task import Derivatives, Outcome, Run, Task
 from .options import Options
 
 MOST_STIFF_COMPONENTS = 4000  # the dense Jacobian and its factors then take 256 MB
 _MOST_FIXED_STEPS = 1e9
-# An f with one of these is a deep network, which is at home in the torch engine and gets no warning.
+# An f of a batch with one of these is a deep network, which is at home in the torch engine and gets no warning.
 _NETWORK_LAYERS = ("conv", "batch_norm", "group_norm", "instance_norm", "layer_norm")
 # Arithmetic operations for each torch call of f, up to which compiled code is the faster (benchmarks/crossovers.py).
 _NATIVE_WORK_PER_CALL = 150_000
+
+
+_REMEDIES: dict[str | tuple[str, ...], str] = {
+    ("a read", "torch."): (
+        "Keep values as tensors: use torch.where in place of `if`, torch's functions in place of math's or NumPy's, "
+        "and a list or torch.stack in place of torch.tensor. Switches hidden in Python numbers are not found."
+    ),
+    ("autograd", "set_grad"): "If that derivative has a formula, write it out.",
+    "a sparse": "If it is small, convert it with .to_dense().",
+    "sample": "A Signal compiles when its argument is t, shifted or scaled.",
+    "": "Write that line with arithmetic, indexing and elementary functions.",
+}
 
 
 class Plan(NamedTuple):
@@ -33,7 +46,11 @@ class Plan(NamedTuple):
     sensitivity: str
 
 
-def make_limits(options: Options, timeline: Timeline, tolerances: Tolerances, dtype: torch.dtype, size: int) -> Limits:
+@lru_cache(maxsize=64)
+def make_limits(
+    options: Options, rtol: float, dtype: torch.dtype, size: int, horizon: float, resolution: float
+) -> Limits:
+    """`resolution` is how far apart two times can be and still coincide."""
     method, slack = options.method, 0.0
     if method.implicit and size > MOST_STIFF_COMPONENTS:
         raise ValueError(
@@ -41,19 +58,18 @@ def make_limits(options: Options, timeline: Timeline, tolerances: Tolerances, dt
             f"{size}. If they are independent systems, wrap y0 in Batched. Otherwise use a coarser model."
         )
     if not method.adaptive:
-        if (count := timeline.horizon.max() / options.dt) > _MOST_FIXED_STEPS:
+        if (count := horizon / options.dt) > _MOST_FIXED_STEPS:
             raise ValueError(
                 f"dt={options.dt:g} would take {count:.3g} steps, and the limit is {_MOST_FIXED_STEPS:.0e}. "
                 "Use a larger dt."
             )
-        slack = min(timeline.resolution + 1e-9 * options.dt, 0.1 * options.dt)
+        slack = min(resolution + 1e-9 * options.dt, 0.1 * options.dt)
     # Accuracy alone keeps h times the eigenvalue near 4 rtol^(1/order); Tsit5's stability ends at 3.5.
-    level = min(max(24 * tolerances.rtol ** (1 / method.order), 1.0), 2.6 if method.order == 5 else 1.8)
+    level = min(max(24 * rtol ** (1 / method.order), 1.0), 2.6 if method.order == 5 else 1.8)
     # The stiff method takes a few hundred steps, each dearer as the Jacobian grows.
-    worthwhile = 300 * (1 + size / 10 + size**2 / 2000)
+    worthwhile = 300 * (1 + size / 30 + size**2 / 20_000)
     switching = worthwhile if options.switches and size <= MOST_STIFF_COMPONENTS else math.inf
-    resolution = 64 * torch.finfo(dtype).eps
-    return Limits(options.dt, options.max_dt, options.max_steps, slack, resolution, level, switching)
+    return Limits(options.dt, options.max_dt, options.max_steps, slack, 64 * torch.finfo(dtype).eps, level, switching)
 
 
 def choose(task: Task, options: Options) -> Plan:
@@ -76,15 +92,12 @@ def _can_compile(task: Task, options: Options) -> bool:
     site = program.obstacle(task)
     if site is None:
         return demanded or (field.tape is not None and program.analyse(field.tape).work <= affordable)
-    remedy = (
-        "Keep values as tensors: use torch.where in place of `if`, torch's functions in place of math's or NumPy's, "
-        "and a list or torch.stack in place of torch.tensor."
-        if site.what.startswith(("a read", "torch."))
-        else "Write that line with arithmetic, indexing and elementary functions."
-    )
+    remedy = next(remedy for start, remedy in _REMEDIES.items() if site.what.startswith(start))
     if demanded:
         raise ValueError(f'engine="native" cannot compile f, which uses {site}. {remedy} Or use engine="torch".')
-    if not any(describe(call[0]).name.startswith(_NETWORK_LAYERS) for call in field.recorder.calls):
+    if len(field.shape) < 2 or not any(
+        describe(call[0]).name.startswith(_NETWORK_LAYERS) for call in field.recorder.calls
+    ):
         warn(
             f"f uses {site}, which cannot be compiled, so this solve runs in the much slower torch engine. {remedy} "
             'Or pass engine="torch" to silence this.'
@@ -95,29 +108,33 @@ def _can_compile(task: Task, options: Options) -> bool:
 def run(task: Task, plan: Plan) -> tuple[Outcome, str]:
     """Solve, and attach the gradient. Also returns the name of the method that finished."""
     outcome = _run_once(task, plan)
-    at = outcome.progress
-    if task.limits.stiff_steps == math.inf or at.status.max() < Status.STIFF:
+    if outcome.complete or not (stiff := outcome.progress.status == Status.STIFF).any():
         return outcome, task.method.name
     # Starting again wastes few steps, since stiffness shows early, and leaves one method in each gradient.
-    stiff = np.flatnonzero(at.status == Status.STIFF)
-    again = replace(task, method=RODAS5P, limits=task.limits._replace(stiff_steps=math.inf))
-    members, everyone = torch.from_numpy(stiff), len(stiff) == len(at.status)
-    if everyone:
-        del outcome
-    second = _run_once(again if everyone else again.select(members), plan)
-    counts = {
-        name: getattr(second.progress, name) + getattr(at, name)[stiff] for name in ("steps", "rejected", "evaluations")
-    }
-    progress = np.stack(at)
-    progress[:, stiff] = second.progress._replace(**counts)
-    if everyone:
-        return second._replace(progress=Progress._make(progress)), RODAS5P.name
-    members = members.to(task.y0.device)
-    ys, ends = (
-        torch.as_tensor(a).index_copy(0, members, torch.as_tensor(b))
-        for a, b in ((outcome.ys, second.ys), (outcome.ends, second.ends))
+    task = replace(task, limits=task.limits._replace(stiff_steps=math.inf))
+    outcome = _redo(replace(task, method=RODAS5P), plan, outcome, stiff)
+    # The stiff method's stages can leave f's domain where the explicit method's do not.
+    if (retreats := stiff & (outcome.progress.status == Status.NOT_FINITE)).any():
+        outcome, stiff = _redo(task, plan, outcome, retreats), stiff & ~retreats
+    names = [task.method.name] * bool(not stiff.all()) + [RODAS5P.name] * bool(stiff.any())
+    return outcome, "+".join(names)
+
+
+def _redo(task: Task, plan: Plan, first: Outcome, chosen: NDArray[np.bool_]) -> Outcome:
+    """Replace some members' outcomes by new ones."""
+    members = torch.from_numpy(np.flatnonzero(chosen))
+    second = _run_once(task if chosen.all() else task.select(members), plan)
+    report, counts = (
+        first.report.copy(),
+        [Progress._fields.index(name) for name in ("steps", "rejected", "evaluations")],
     )
-    return Outcome(ys, Progress._make(progress), ends), f"{task.method.name}+{RODAS5P.name}"
+    report[chosen] = second.report
+    report[np.ix_(chosen, counts)] += first.report[np.ix_(chosen, counts)]
+    if chosen.all():
+        return second._replace(report=report)
+    members = members.to(task.y0.device)
+    ends = torch.as_tensor(first.ends).index_copy(0, members, torch.as_tensor(second.ends))
+    return Outcome(first.ys.index_copy(0, members, second.ys), report, ends, bool((report[:, 0] == Status.DONE).all()))
 
 
 def _run_once(task: Task, plan: Plan) -> Outcome:
@@ -131,14 +148,16 @@ def _run_once(task: Task, plan: Plan) -> Outcome:
     engine: Run = NativeRun(task) if plan.engine == "native" else EagerRun(task)
     if not possible or plan.sensitivity == "backprop":
         return engine.forward(keep=False)
-    with torch.no_grad():
-        outcome = engine.forward(keep=plan.sensitivity != "backsolve")
-    if not task.needs_gradient:
+    if discrete:
+        outcome = engine.forward(keep=True)
+    else:
+        with torch.no_grad():
+            outcome = engine.forward(keep=plan.sensitivity == "interpolating")
+    if not (task.differentiated or task.needs_gradient):
         return outcome
     derivatives: Derivatives = engine
-    with torch.no_grad():
-        if plan.sensitivity == "forward":
-            derivatives = forward.Jacobian(engine)
-        elif not discrete:
-            derivatives = continuous.Adjoint(engine, outcome, plan.sensitivity == "backsolve")
-    return outcome._replace(ys=attach(derivatives, outcome.ys, task.tensors))
+    if plan.sensitivity != "adjoint":
+        with torch.no_grad():
+            backsolve = plan.sensitivity == "backsolve"
+            derivatives = forward.Jacobian(engine) if discrete else continuous.Adjoint(engine, outcome, backsolve)
+    return Outcome(attach(derivatives, outcome.ys, task.tensors), *outcome[1:])

@@ -1,12 +1,16 @@
 """What `solve` returns."""
 
-from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
+from .._inputs import to_tensor
+from .clock import Times
 
-@dataclass(frozen=True)
-class Stats:
+
+class Stats(NamedTuple):
     """How a solve went. For an ensemble the counts are tensors with one entry for each member.
 
     Attributes:
@@ -26,7 +30,6 @@ class Stats:
     sensitivity: str
 
 
-@dataclass(frozen=True, repr=False)
 class Solution:
     """The result of `solve`.
 
@@ -39,12 +42,30 @@ class Solution:
         mask: A bool tensor shaped like the axes of `ys` before the state's. False marks a short series' padding.
     """
 
-    ts: Tensor
-    ys: Tensor
-    ok: Tensor
-    message: str
-    stats: Stats
-    mask: Tensor
+    def __init__(
+        self, ys: Tensor, stats: Stats, message: str, times: Times, ok: bool | list[bool], lengths: Tensor | bool
+    ) -> None:
+        """Not for users. `lengths` is the mask of ragged times, or else whether the times were `Batched`."""
+        self.ys, self.stats, self.message = ys, stats, message
+        self._times, self._ok, self._lengths = times, ok, lengths
+
+    # Most solves are asked only for `ys`, so the other tensors are made on demand.
+
+    @cached_property
+    def ts(self) -> Tensor:
+        ts, device = self._times.tensor.clone(), self.ys.device
+        dtype = torch.float32 if device.type == "mps" else torch.float64
+        return to_tensor(ts[0] if self._lengths is False else ts, "ts", dtype, device)
+
+    @cached_property
+    def ok(self) -> Tensor:
+        return torch.tensor(self._ok).to(self.ys.device)
+
+    @cached_property
+    def mask(self) -> Tensor:
+        if isinstance(self._lengths, Tensor):
+            return self._lengths.to(self.ys.device)
+        return torch.ones(self.ys.shape[: self.ok.ndim + 1], dtype=torch.bool, device=self.ys.device)
 
     def __repr__(self) -> str:
         ys, stats = self.ys, self.stats

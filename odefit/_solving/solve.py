@@ -1,27 +1,16 @@
 """The entry point."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
 import torch
-from torch import Tensor
 
-from .._errors import SolveError, warn
-from .._inputs import Batched, Dose, to_tensor
-from .._methods.control import Progress, Status
-from .._recording.field import needed_flags, refuse_cuts
-from .._task import Task
-from . import routing
-from .clock import Timeline, read_timeline
+from .._inputs import Dose
 from .doses import as_doses
-from .events import build_events
-from .failure import explain
-from .jumps import warn_of_missed_jumps
-from .options import Options, check_options, check_tolerances
-from .solution import Solution, Stats
-from .state import Builder, Start, flatten, record_field
+from .options import check_options
+from .request import Request, answer
+from .solution import Solution
+from .state import flatten
 
 
 def solve(
@@ -81,6 +70,10 @@ def solve(
         >>> round(torch.autograd.grad(ys[-1, 0], k)[0].item(), 4)
         -0.7358
     """
+    if torch.compiler.is_compiling():  # the solver does its own compiling, and is no use to trace
+        arguments = dict(locals())
+        untraced: Solution = torch.compiler.disable(solve)(**arguments)
+        return untraced
     options = check_options(method, rtol, atol, dt, max_dt, max_steps, sensitivity, checkpoints, engine, on_failure)
     if torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0:
         raise RuntimeError(
@@ -89,151 +82,7 @@ def solve(
         )
     leaves: list[tuple[str, Any]] = []
     build = None if params is None else flatten(params, "params", leaves)
-    problem = _Problem(f, y0, ts, t0, leaves, build, breakpoints, as_doses(doses) if doses != () else ())
-    solution, error = _solve(problem, options, None)
+    solution, error = answer(Request(f, y0, ts, t0, leaves, build, breakpoints, as_doses(doses)), options)
     if error is not None and options.raises:
         raise error
     return solution
-
-
-class _Problem(NamedTuple):
-    f: Any
-    y0: Any
-    ts: Any
-    t0: Any
-    leaves: list[tuple[str, Any]]
-    build: Builder | None
-    breakpoints: Any
-    doses: Sequence[Dose]
-
-    def sizes(self) -> dict[str, int]:
-        """The number of members in each `Batched` argument."""
-        named = [("y0", self.y0), ("ts", self.ts), ("t0", self.t0), ("breakpoints", self.breakpoints), *self.leaves]
-        named += [
-            (f"doses[{i}].{key}", value) for i, dose in enumerate(self.doses) for key, value in vars(dose).items()
-        ]
-        return {name: len(value) for name, value in named if isinstance(value, Batched)}
-
-    def member(self, i: int, start: Start, timeline: Timeline) -> "_Problem":
-        def own(value: Any) -> Any:
-            if not isinstance(value, Batched):
-                return value
-            return value.values[i] if isinstance(value.values, Tensor | list | tuple) else np.asarray(value.values)[i]
-
-        field = start.field
-        leaves = [
-            (name, x[i] if b else x) for (name, _), x, b in zip(self.leaves, field.inputs, field.batched, strict=False)
-        ]
-        y0 = start.y0[i] if isinstance(self.y0, Batched) else start.y0
-        doses = [Dose(own(dose.time), own(dose.amount), dose.index, own(dose.duration)) for dose in self.doses]
-        return _Problem(self.f, y0, own(self.ts), own(self.t0), leaves, self.build, own(self.breakpoints), doses)
-
-
-def _count_members(sizes: dict[str, int]) -> int | None:
-    if len(set(sizes.values())) > 1:
-        found = ", ".join(f"{name} has {size}" for name, size in sizes.items())
-        raise ValueError(f"Every Batched argument needs the same number of members, but {found}. Nothing is broadcast.")
-    return next(iter(sizes.values()), None)
-
-
-def _solve(problem: _Problem, options: Options, member: int | None) -> tuple[Solution, SolveError | None]:
-    sizes = problem.sizes()
-    members = _count_members(sizes)
-    timeline = read_timeline(problem.ts, problem.t0)
-    start = record_field(problem.f, problem.y0, problem.leaves, problem.build, float(timeline.origin[0, 0]), member)
-    field, y0 = start.field, start.y0
-    if True in field.batched[field.parameters :]:
-        signals = {
-            f"a Signal's array {i}": len(x)
-            for i, x in enumerate(field.inputs)
-            if field.batched[i] and i >= field.parameters
-        }
-        members = _count_members(sizes | signals)
-    tolerances = check_tolerances(options, y0.dtype, field.shape)
-    limits = routing.make_limits(options, timeline, tolerances, y0.dtype, field.shape.numel())
-    if members is not None and field.tape is None:
-        return _solve_singly(problem, options, start, timeline, members)
-    events = build_events(start, timeline, problem.breakpoints, problem.doses)
-    task = Task(
-        events.field, y0, isinstance(problem.y0, Batched), events.clock, timeline.outputs.shape[1], events.table,
-        events.jumps, events.infused, members, options.method, tolerances, limits, options.checkpoints,
-    )  # fmt: skip
-    if torch.is_grad_enabled():
-        task.differentiated = task.needs_gradient
-        refuse_cuts(field.recorder.cuts, needed_flags(task.differentiated, timeline.needs_gradient))
-    plan = routing.choose(task, options)
-    outcome, method = routing.run(task, plan)
-
-    at, ys, error = outcome.progress, outcome.ys, None
-    ok = at.status == Status.DONE
-    if not ok.all():
-        failed = int(ok.argmin())
-        error = _about_members(explain(task, outcome, failed), failed, ok) if members else explain(task, outcome, 0)
-        ys = _with_start(task, timeline, at, ys)
-    if ys.requires_grad and (error is None or not options.raises):
-        warn_of_missed_jumps(start, task, plan)
-    field.recorder.release()
-    if timeline.order is not None:
-        ys = _in_given_order(ys, timeline, members)
-    counts: list[Any] = [at.steps, at.rejected, at.evaluations]
-    counts = [torch.from_numpy(x.astype(np.int64)) if members else int(x[0]) for x in counts]
-    stats = Stats(counts[0], counts[1], counts[2], plan.engine, method, plan.sensitivity)
-    return _solution(problem, timeline, ys, torch.from_numpy(ok if members else ok.reshape(())), stats, error), error
-
-
-def _solution(
-    problem: _Problem, timeline: Timeline, ys: Tensor, ok: Tensor, stats: Stats, error: SolveError | None
-) -> Solution:
-    ts, device, batched = timeline.ts.tensor, ys.device, isinstance(problem.ts, Batched)
-    mask = problem.ts._mask() if batched else None
-    mask = torch.ones(ys.shape[: ok.ndim + 1], dtype=torch.bool, device=device) if mask is None else mask.to(device)
-    ts = to_tensor(ts if batched else ts[0], "ts", torch.float32 if device.type == "mps" else torch.float64, device)
-    return Solution(ts, ys, ok.to(device), str(error or "Reached the last output time."), stats, mask)
-
-
-def _about_members(error: SolveError, member: int, ok: Any) -> SolveError:
-    count = f'{int((~ok).sum())} of {len(ok)} members failed; on_failure="nan" keeps the others'
-    return SolveError(f"Member {member}: {error} ({count}.)", error.reason, error.time)
-
-
-def _with_start(task: Task, timeline: Timeline, at: Progress, ys: Tensor) -> Tensor:
-    """A member that fails in its first step still has its outputs at t0."""
-    lost = (at.outputs[:, None] == 0) & (timeline.outputs == 0)
-    if not lost.any():
-        return ys
-    shape, rows = task.field.shape, len(lost)
-    start = task.y0.reshape(-1, 1, task.size) + (0 if task.jumps is None else task.jumps[:, :1])
-    flat = torch.where(torch.from_numpy(lost).to(ys.device)[..., None], start, ys.reshape(rows, -1, shape.numel()))
-    return flat.view(ys.shape)
-
-
-def _in_given_order(ys: Tensor, timeline: Timeline, members: int | None) -> Tensor:
-    places = torch.from_numpy(np.argsort(np.asarray(timeline.order), axis=1)).to(ys.device)
-    return ys[places[0]] if members is None else ys[torch.arange(members, device=ys.device)[:, None], places]
-
-
-def _solve_singly(
-    problem: _Problem, options: Options, start: Start, timeline: Timeline, members: int
-) -> tuple[Solution, SolveError | None]:
-    """An f without a tape can only be called for one member at a time."""
-    obstacle = f"f uses {start.field.obstacle}"
-    if options.engine == "native":
-        raise ValueError(f'engine="native" cannot compile f: {obstacle}. Rewrite that line, or use engine="torch".')
-    if options.engine == "auto":
-        warn(
-            f"{obstacle}, so the {members} members are solved one by one, which is slow. Use torch.where in place of "
-            '`if`, and keep values as tensors. Or pass engine="torch" to silence this.'
-        )
-    alone = options._replace(engine="torch")
-    solutions, errors = zip(
-        *(_solve(problem.member(i, start, timeline), alone, i) for i in range(members)), strict=True
-    )
-    longest = timeline.outputs.shape[1]
-    ys = torch.stack([torch.cat([s.ys, *[s.ys[-1:]] * (longest - len(s.ys))]) for s in solutions])
-    ok = torch.tensor([error is None for error in errors])
-    error = next((_about_members(error, i, ok) for i, error in enumerate(errors) if error is not None), None)
-    counts: dict[str, Any] = {
-        name: torch.tensor([getattr(s.stats, name) for s in solutions]) for name in ("steps", "rejected", "f_evals")
-    }
-    method = "+".join(sorted({s.stats.method for s in solutions}, reverse=True))
-    return _solution(problem, timeline, ys, ok, replace(solutions[0].stats, method=method, **counts), error), error

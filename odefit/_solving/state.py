@@ -1,5 +1,6 @@
 """Turns `y0` and `params` into tensors of one dtype and device, and records `f` with them."""
 
+import copy
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
@@ -11,7 +12,7 @@ from torch import Tensor
 
 from .._errors import UnusableValue
 from .._inputs import Batched, tensors_in, to_tensor
-from .._recording.field import Field, Model, RandomState, record
+from .._recording.field import NUMPY_REMEDY, Field, Model, RandomState, record
 from .._recording.recorder import Captured
 
 _CPU = torch.device("cpu")
@@ -19,13 +20,22 @@ Builder = Callable[[Iterator[Tensor]], Any]
 
 
 def _is_numbers(value: Any) -> bool:
-    """Whether a list is a regular array of Python numbers, not all of them integers."""
+    """Whether a list is a regular array of Python numbers."""
     if not value or not all(isinstance(item, int | float | list) for item in value) or tensors_in(value):
         return False
     try:
-        return np.array(value).dtype.kind == "f"
+        return np.array(value).dtype.kind in "fi"
     except ValueError:
         return False
+
+
+def _refilled(mapping: Mapping[Any, Any], items: dict[Any, Any]) -> Any:
+    """A subclass of dict may offer its items as attributes, so it keeps its type."""
+    if type(mapping) is dict or not isinstance(mapping, dict):
+        return items
+    twin = copy.copy(mapping)
+    twin.update(items)
+    return twin
 
 
 def flatten(value: Any, name: str, leaves: list[tuple[str, Any]]) -> Builder:
@@ -36,7 +46,7 @@ def flatten(value: Any, name: str, leaves: list[tuple[str, Any]]) -> Builder:
         return next
     if isinstance(value, Mapping):
         parts = {key: flatten(item, f"{name}[{key!r}]", leaves) for key, item in value.items()}
-        return lambda given: {key: build(given) for key, build in parts.items()}
+        return lambda given: _refilled(value, {key: build(given) for key, build in parts.items()})
     if kind in (list, tuple) or (isinstance(value, tuple) and hasattr(value, "_fields")):
         items = [flatten(item, f"{name}[{i}]", leaves) for i, item in enumerate(value)]
         make = getattr(kind, "_make", kind)
@@ -44,6 +54,8 @@ def flatten(value: Any, name: str, leaves: list[tuple[str, Any]]) -> Builder:
     if hasattr(value, "__array__") and not isinstance(value, np.integer) and np.asarray(value).dtype.kind in "fiu":
         leaves.append((name, value))
         return next
+    if isinstance(value, np.ndarray) and value.dtype == np.bool_:
+        return flatten(torch.tensor(value), name, leaves)
     return lambda given: value  # integers, strings, modules and the like reach f as they are
 
 
@@ -128,7 +140,7 @@ def record_field(
 
     code = getattr(f, "__code__", None) or getattr(getattr(f, "forward", getattr(f, "func", None)), "__code__", type(f))
     given = _placement([("y0", y0), *leaves])
-    place, adopted = given or Placement(torch.float64, _CPU), False
+    place, adopted, lazy = given or Placement(torch.float64, _CPU), False, False
 
     def adopts(tensor: Tensor) -> bool:
         """Without tensors in y0 or params, the state follows the widest tensor that f captures."""
@@ -149,8 +161,15 @@ def record_field(
                 Placement(torch.promote_types(dtype, torch.float32), place.device if tensor.is_cpu else tensor.device),
                 True,
             )
-        except TypeError:
+        except TypeError as error:
             _check_signature(f, build is not None)
+            if "numpy" in str(error).lower():
+                error.add_note(f"f is given tensors. {NUMPY_REMEDY}")
             raise
+        except (RuntimeError, ValueError) as error:
+            if "uninitialized parameter" not in str(error) or lazy:
+                raise
+            lazy = True  # a lazy module takes its shapes from its first call, which must not be watched
+            model(state.new_tensor(time), state, [x[0] if batched else x for x, batched in tensors])
         else:
             return Start(field, start, partial(_record_quietly, model, code, tensors, member))

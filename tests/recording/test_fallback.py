@@ -3,10 +3,13 @@
 import math
 import random
 import warnings
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 from odefit import OdefitWarning, solve
 from odefit._native import kernel
@@ -34,6 +37,13 @@ def logging(t, y, k):
     return -k * y
 
 
+def written_alias(t, y, k):
+    rate = torch.zeros(1)
+    rate.data[0] = 1.0
+    return -k * rate * y
+
+
+SPARSE = torch.eye(1).double().to_sparse()
 # Each is -k y, on a state of shape (1,).
 FIELDS = {
     "branch": branching,
@@ -45,6 +55,8 @@ FIELDS = {
     "no rule for the arguments": lambda t, y, k: -k * y.sum(0, keepdim=True, dtype=torch.float64),
     "varying index": lambda t, y, k: -k * y[y.argmax()[None]],
     "varying mask": lambda t, y, k: -k * y[y > 0],
+    "sparse": lambda t, y, k: -k * (SPARSE @ y),
+    "written alias": written_alias,
     "random": lambda t, y, k: -k * y + 0 * torch.randn(1),
 }
 
@@ -93,6 +105,7 @@ def test_values_may_leave_torch_when_no_gradient_is_needed(f):
         lambda t, y, k: torch.tensor([y[1], -k * y[0]]),
         lambda t, y, k: torch.tensor([[0, 1], [-k, 0]]) @ y,
         lambda t, y, k: y.new_tensor([y[1], -y[0]]) * k,
+        lambda t, y, k: y.new([y[1], -y[0]]) * k,
         lambda t, y, k: torch.Tensor([y[1], -y[0]]) * k,
         lambda t, y, k: -math.exp(k) * y,
         lambda t, y, k: [k * y[1], -math.sin(y[0])],
@@ -169,3 +182,76 @@ def test_a_reused_output_buffer():
         return buffer
 
     close(solve(f, [0.0, 1.0], [0, 1], engine="torch").ys[-1], [math.sin(1), math.cos(1)])
+
+
+def test_a_constant_that_cannot_be_compiled_is_left_to_torch():
+    mass = leaf([[2.0]])
+    solution = solve(lambda t, y: -torch.linalg.inv(mass) @ y, [1.0], [0, 1], engine="native")
+    close(gradient(solution.ys[-1, 0], mass), math.exp(-0.5) / 4)
+
+
+@each_engine
+def test_narrower_constants_follow_a_float64_state(engine):
+    single, whole = torch.tensor([[-1.0]]), torch.tensor([[-1]])
+    f = lambda t, y: single @ y + whole @ y + ((t > -1) * 0.1 + torch.where(t > -1, 0.2, 0)) * y  # noqa: E731
+    close(
+        solve(f, double([1.0]), [0, 1], rtol=1e-11, atol=1e-13, engine=engine).ys[-1, 0],
+        math.exp(-1.7),
+        rtol=1e-10,
+        atol=0,
+    )
+
+
+def test_noise_that_is_switched_on_later_is_not_frozen():
+    generator = random.Random(0)
+
+    def noisy(level):
+        return solve(lambda t, y: 0 * y + (1 + level * generator.random()), 0.0, [0, 1], method="euler", dt=1)
+
+    assert noisy(0.0).stats.engine == "native"
+    with pytest.warns(OdefitWarning, match="change from call to call"):
+        noisy(0.1)
+    assert noisy(0.0).stats.engine == "native"
+
+
+def test_a_constant_that_numpy_refills_before_the_backward_pass():
+    array, k = np.ones(1), leaf(1.0)
+    rate = torch.from_numpy(array)
+    end = solve(lambda t, y: -k * rate * y, [1.0], [0, 1], engine="native").ys[-1, 0]
+    array[:] = 2
+    close(gradient(end, k), -math.exp(-1))
+
+
+def test_a_tensor_from_another_thread_is_captured():
+    k = leaf(1.0)
+    rate = sum(k / 50 for _ in range(50))
+    with ThreadPoolExecutor(1) as pool:
+        solution = pool.submit(solve, lambda t, y: -rate * y, [1.0], [0, 1], engine="native").result()
+    close(gradient(solution.ys[-1, 0], k), -math.exp(-1))
+
+
+@each_engine
+@pytest.mark.parametrize("wrap", ["autocast", "checkpoint", "compile"])
+def test_inside_torchs_own_wrappers(wrap, engine):
+    net = torch.nn.LazyLinear(1, bias=False)
+
+    def end(y0):
+        ys = solve(lambda t, y: net(y), y0, [0, 1], engine=engine, sensitivity="adjoint").ys
+        return ys.mul_(1)[-1, 0]
+
+    y0 = torch.ones(1, requires_grad=True)
+    end(y0)
+    wrapped = {
+        "autocast": lambda: torch.autocast("cpu")(end),
+        "checkpoint": lambda: partial(checkpoint, end, use_reentrant=False),
+        "compile": lambda: torch.compile(end, backend="eager"),
+    }[wrap]()
+    found = wrapped(y0)
+    assert found.dtype == torch.float32
+    close(gradient(found, y0), net.weight.exp().item(), rtol=1e-4)
+
+
+def test_torch_func_inside_f():
+    k = leaf(0.5)
+    f = lambda t, y: -torch.func.grad(lambda y: k * (y * y).sum() / 2)(y)  # noqa: E731
+    close(gradient(solve(f, [1.0], [0, 1], engine="torch", sensitivity="adjoint").ys[-1, 0], k), -math.exp(-0.5))

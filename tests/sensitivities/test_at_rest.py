@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from odefit import Batched, Dose, solve
+from odefit import Batched, Dose, Signal, solve
 from tests.problems import close, differences, double, each_engine, each_mode, gradient, leaf, predation, scipy_solution
 
 TS = np.array([0, 0.3, 1, 4, 10])
@@ -91,6 +91,42 @@ def test_one_resting_member_of_an_ensemble(engine):
     c = leaf(1.0)
     ys = solve(relaxation, Batched(double([0.0, 1.0, 2.0])), TS, c, engine=engine).ys
     close(jacobian(ys[1], c), 1 - np.exp(-3 * TS), rtol=1e-5)
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32])
+@pytest.mark.parametrize(("rate", "end"), [(5, 100), (30, 10), (1000, 10)])
+@pytest.mark.parametrize("start", [1.0, 3.0])
+def test_long_after_a_fast_mode_has_died_out(start, rate, end, dtype):
+    c = torch.tensor(1.0, dtype=dtype, requires_grad=True)
+    ys = solve(lambda t, y, c: [-0.3 * y[0], -rate * (y[1] - c)], [1.0, start], [0, end], c).ys
+    close(gradient(ys[-1, 1], c), 1.0, rtol=1e-4)
+
+
+@pytest.mark.parametrize("amplitude", [0.0, 1e-5, 1e-3])
+def test_a_small_forcing(amplitude):
+    a = leaf(amplitude)
+    end = solve(lambda t, y, a: 1 - y + a * (10 * t).sin(), 1.0, [0, 10], a).ys[-1]
+    close(gradient(end, a), (math.sin(100) - 10 * math.cos(100) + 10 * math.exp(-10)) / 101, rtol=1e-4)
+
+
+def test_a_saturating_response():
+    c = leaf(1e4)
+    close(jacobian(solve(lambda t, y, c: -3 * (y - c).tanh(), 1e4, TS, c).ys, c), 1 - np.exp(-3 * TS), rtol=1e-4)
+
+
+@each_engine
+def test_a_signal_of_zeros(engine):
+    values = leaf([0.0, 0.0])
+    signal = Signal([0.0, 5.0], values)
+    end = solve(lambda t, y: signal(t) * y * (3 * t).cos(), 1.0, [0, 5], engine=engine).ys[-1]
+    close(gradient(end, values).sum(), math.sin(15) / 3, rtol=1e-4)
+
+
+@pytest.mark.parametrize("sensitivity", ["backprop", "adjoint"])
+def test_a_tensor_that_only_a_later_branch_uses(sensitivity):
+    c = leaf(1.0)
+    ys = solve(lambda t, y: -3 * (y - c) if t > 5 else 0 * y, 1.0, [0, 15], engine="torch", sensitivity=sensitivity).ys
+    close(gradient(ys[-1], c), 1.0, rtol=1e-5)
 
 
 def test_a_large_state_at_rest():

@@ -178,3 +178,28 @@ def test_a_tolerance_beyond_the_dtype_warns_and_still_solves():
         solution = solve(decay, torch.ones(1), [0, 1], 1.0, rtol=1e-12, atol=1e-14)
     assert caught[0].filename == __file__
     close(solution.ys[-1, 0], math.exp(-1), rtol=1e-5)
+
+
+def test_float32_warns_when_it_cannot_resolve_the_time_that_f_uses():
+    with pytest.warns(OdefitWarning, match="sees in float32.*start time at zero"):
+        solve(lambda t, y: t.sin() * y, torch.ones(1), 1e6 + np.arange(3.0))
+    start = 1.7e9
+    pulse = solve(lambda t, y: 0 * y + ((t > start + 10) & (t < start + 20)), torch.zeros(()), [start, start + 30])
+    close(pulse.ys[-1], 10.0)
+
+
+def test_a_dict_with_attributes_keeps_them():
+    class Attributes(dict):
+        k = property(lambda self: self["k"])
+
+    close(solve(lambda t, y, p: -p.k * y, 1.0, [0, 1], Attributes(k=1.0)).ys[-1], math.exp(-1))
+
+
+def test_changing_the_times_changes_neither_the_solution_nor_later_solves():
+    ts = double([0, 1])
+    first = solve(decay, 1.0, ts, 1.0)
+    ts[1] = 2
+    close(first.ts, [0, 1])
+    first.ts.zero_()
+    close(solve(decay, 1.0, ts, 1.0).ys[-1], math.exp(-2))
+    close(solve(decay, 1.0, double([0, 1]), 1.0).ts, [0, 1])

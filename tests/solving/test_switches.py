@@ -16,6 +16,11 @@ PULSES = {
     "distance": lambda t: (t - 5.25).abs() < 0.25,
     "heaviside": lambda t: torch.heaviside(t - 5, t * 0) - torch.heaviside(t - 5.5, t * 0),
     "sign": lambda t: ((t - 5).sign() - (t - 5.5).sign()) / 2,
+    "keyword": lambda t: torch.gt(t, other=5) & torch.lt(t, other=5.5),
+    "periodic": lambda t: (t % 24 > 5) & (t % 24 < 5.5),
+    "product": lambda t: (t - 5) * (t - 5.5) < 0,
+    "lagged": lambda t: ((t - 5).relu() < 0.5) & (t > 5),
+    "in place": lambda t: t.clone().sub_(5).abs_().sub_(0.25).abs() < 0.125,
     "triangle": lambda t: 8 * (t.clamp(5, 5.25) - 5) - 8 * (t.clamp(min=5.25, max=5.5) - 5.25),
 }
 
@@ -34,6 +39,40 @@ def test_a_narrow_pulse_is_found(ts, name, engine):
 def test_a_pulse_in_float32(options, engine):
     end = solve(lambda t, y: ((t > 5.1) & (t < 5.6)) + 0 * y, torch.zeros(()), [0, 10], engine=engine, **options).ys[-1]
     close(end, 0.5, rtol=1e-5)
+
+
+@each_engine
+def test_a_pulse_that_borrows_the_shape_of_the_state(engine):
+    def f(t, y):
+        return 1.0 * ((t * torch.ones_like(y[:1]) > y.new_full((), 5.0)) & (t.expand_as(y) < off))
+
+    off = leaf(5.5)
+    end = solve(f, [0.0, 0.0], [0, 10], engine=engine).ys[-1]
+    close(end, 0.5, rtol=1e-12)
+    close(gradient(end.sum(), off), 2.0)
+
+
+@pytest.mark.parametrize(
+    ("f", "end", "expected"),
+    [
+        (lambda t: t % 2 < 1, 100, 50),
+        (lambda t: (t % 24 < 0.5) * 0.1, 24_000, 50),
+        (lambda t: torch.sin(math.pi * t) > 0, 100, 50),
+        (lambda t: torch.sin(math.pi * t).relu(), 100, 100 / math.pi),
+        (lambda t: (t / 3).floor(), 9, 9),
+        (lambda t: double([0, 1, 0])[torch.bucketize(t, double([5, 5.5]))], 10, 0.5),
+        (lambda t: (-(((t - 5) / 0.1) ** 2)).exp(), 10, 0.1 * math.sqrt(math.pi)),
+        (lambda t: ((t - 5) / 0.02).sigmoid() - ((t - 5.5) / 0.02).sigmoid(), 10, 0.5),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:.*cannot be compiled")
+def test_periodic_switches_and_smooth_bumps_are_found(f, end, expected):
+    close(solve(lambda t, y: f(t) + 0 * y, 0.0, [0, end]).ys[-1], expected, rtol=1e-6)
+
+
+@each_engine
+def test_f_never_sees_a_time_past_the_end(engine):
+    close(solve(lambda t, y: (0.3 - t).sqrt(), 0.0, [-0.7, 0.3], engine=engine).ys[-1], 2 / 3, rtol=1e-5)
 
 
 def test_a_pulse_in_python_branches_is_found():
@@ -95,6 +134,12 @@ def test_a_switch_on_the_state_is_accurate_but_warns_about_its_gradient(engine):
 
 
 def test_other_missed_jumps_warn():
+    with pytest.warns(OdefitWarning, match="jump term"):
+        solve(lambda t, y, k: [-k * y[0], 1.0 * (y[0] > 0.5)], [0, 0], [0, 240], leaf(0.9), doses=[Dose(100, 1)])
+    with pytest.warns(OdefitWarning, match="jump term"):
+        solve(lambda t, y, k: -k * (2 + (y - 0.5) / (y - 0.5).abs()), 1.0, [0, 2], leaf(0.9))
+    with pytest.warns(OdefitWarning, match="jump term"):
+        solve(on_state, Batched([9.0] * 3 + [1.0] + [9.0] * 96), [0, 2], leaf(1.0))
     with pytest.warns(OdefitWarning, match="jump term"):
         solve(lambda t, y, k: -k if y > 0.5 else -0.1 * k, 1.0, [0, 2], leaf(1.0), engine="torch", rtol=1e-4)
     with pytest.warns(OdefitWarning, match="jump term"):

@@ -59,3 +59,32 @@ def test_decay_to_zero_under_a_root_names_the_remedy_and_the_remedy_works(engine
     ys = solve(lambda t, y, k: -k * y.clamp(min=0) ** 0.5, 1.0, [0, 1, 3], k, engine=engine).ys
     close(ys, [1, 0.25, 0], atol=1e-6)
     close(gradient(ys.sum(), k), -0.5, rtol=1e-3)
+
+
+@each_mode()
+def test_the_control_arm_of_a_dose_response(mode):
+    p, dose = leaf([1.0, 0.6, 0.5]), torch.zeros(()).double()
+    end = solve(lambda t, y, p: p[0] + (dose / p[2]) ** p[1] + (p[1] * dose).sqrt() + 0 * y, 0.0, [0, 2], p, **mode).ys[
+        -1
+    ]
+    close(gradient(end, p), [2, 0, 0])
+
+
+@pytest.mark.parametrize("options", [{}, {"sensitivity": "forward"}, {"method": "stiff"}])
+@pytest.mark.parametrize(
+    "hill",
+    [
+        lambda x, n: 1 / (1 + (0.5 / x) ** n),
+        lambda x, n: (n * (2 * x).log()).sigmoid(),
+        lambda x, n: 1 - 1 / (1 + (n * (2 * x).log()).exp()),
+    ],
+)
+def test_the_native_engine_takes_infinite_intermediate_values(hill, options):
+    p = leaf([0.8, 1.5])
+    end = solve(lambda t, y, p: [p[0] * t, hill(y[0].clamp(min=0), p[1])], [0, 0], [0, 1.5], p, **options).ys[-1, 1]
+    close(gradient(end, p), differences(lambda x: exact(TERMS["hill"][1], x), [0.8, 1.5], 1e-5), rtol=1e-4)
+
+
+def test_a_washout_that_keeps_stepping_below_zero_names_the_remedy():
+    with pytest.raises(SolveError, match=r"y\[0\] has reached zero.*clamp"):
+        solve(lambda t, y: [-10 * y[0], y[0] ** 2.5 - y[1]], [1, 0], [0, 2000], max_steps=3000)
