@@ -307,4 +307,5 @@ def parameter_fields(layout: Layout, x: Tensor) -> dict[str, Any]:
         "_values": {leaf.name: value for leaf, value in values.items()},
         "_fixed": tuple(leaf.name for leaf in layout.leaves if leaf.spec.fixed),
         "_sides": sides,
+        **layout.description(),
     }

@@ -261,6 +261,19 @@ class Layout:
     def assemble(self, values: Mapping[Leaf, Tensor]) -> Any:
         return self._build(values.__getitem__, False)
 
+    def description(self) -> dict[str, Any]:
+        """What a result needs besides its values, to rebuild these parameters."""
+
+        def bound(leaf: Leaf, side: str) -> Tensor | None:
+            return None if getattr(leaf.spec, side) is None else self._bound(leaf, side).clone()
+
+        ranges = {leaf.name: (bound(leaf, "lower"), bound(leaf, "upper"), leaf.spec.scale) for leaf in self.free}
+        return {"_template": self.rebuild(lambda leaf: leaf.name), "_ranges": ranges}
+
+    def rebuild(self, entry: Callable[[Leaf], Any]) -> Any:
+        """The user's structure, with its Modules, and with `entry(leaf)` for every other leaf."""
+        return self._build(entry, True)
+
     def name(self, index: int) -> str:
         """The name of one entry of the flat tensor."""
         position = int(np.searchsorted(np.cumsum(self.sizes), index, side="right"))

@@ -134,7 +134,7 @@ class LossObjective(Objective):
         stretch = None if self.logarithmic is None else self.layout.stretch(natural)
         if need == "residuals":
             self._graph = vectors, inputs, stretch
-        elif gradient is not None and stretch is not None:
+        if gradient is not None and stretch is not None:
             gradient = gradient * stretch
         if gradient is not None and self.box is not None:
             gradient = self.box.tame(x, gradient)

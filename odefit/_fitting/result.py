@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, field, fields
 from html import escape
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -73,6 +73,9 @@ class FitResult:
     _values: dict[str, Tensor] = field(default_factory=dict)
     _fixed: tuple[str, ...] = ()
     _sides: dict[str, Tensor] = field(default_factory=dict)
+    # To call the loss again: the start's structure with those names and its Modules, and each (lower, upper, scale).
+    _template: Any = None
+    _ranges: dict[str, tuple[Tensor | None, Tensor | None, Literal["linear", "log"]]] = field(default_factory=dict)
 
     @property
     def success(self) -> bool:
@@ -153,6 +156,7 @@ def pack_result(result: FitResult) -> dict[str, Any]:
         return repr(thing)
 
     content = {each.name: getattr(result, each.name) for each in fields(result)}
+    content["_template"] = storage.pack(result._template, lambda module: None)
     history = {name: torch.tensor(column, dtype=torch.float64) for name, column in result.history.items()}
     packed: dict[str, Any] = storage.pack(content | {"status": result.status.value, "history": history}, as_text)
     return packed

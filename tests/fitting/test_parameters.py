@@ -181,3 +181,9 @@ def test_a_bad_start_is_named(start, error, words):
 def test_an_unknown_scale_lists_the_known_ones():
     with pytest.raises(ValueError, match=r"linear.*log.*log10"):
         Param(1.0, scale="log10")
+
+
+def test_a_tiny_start_on_a_log_scale_is_not_taken_for_a_huge_gradient():
+    start = {"a": 2.0, "b": Param(1e-300, scale="log")}
+    result = odefit.fit(lambda p: odefit.Residuals(p["a"] + p["b"], 1.0), start, "lm")
+    assert float(result.params["a"] + result.params["b"]) == pytest.approx(1)

@@ -1,0 +1,93 @@
+"""The picture of a fit: data, curve and residuals."""
+
+import math
+from contextlib import nullcontext
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .._fitting.display import pyplot
+from .._fitting.layout import Layout, entry_name
+from .._fitting.result import FitResult
+from .._inputs import Batched
+from .fitted import Fitted
+
+if TYPE_CHECKING:
+    from .problem import Problem
+
+CURVE_POINTS = 600
+MOST_PANELS = 24
+PANELS_ACROSS = 3
+MOST_IN_LEGEND = 10
+
+
+def plot_fit(problem: "Problem", result: Any, level: float | None) -> Any:
+    is_result = isinstance(result, FitResult)
+    if level is not None and not is_result:
+        raise TypeError(f"level={level} needs a FitResult, not a {type(result).__name__}. Fit first, or leave it out.")
+    with Fitted(problem, result) if is_result else nullcontext() as fitted, torch.no_grad():
+        p = _as_tensors(result) if fitted is None else fitted.argument()
+        _, t0, several = problem._outline(p)
+        columns = problem._observed.shape[1 + several :]
+        if columns.numel() > MOST_PANELS:
+            raise ValueError(
+                f"observed has {columns.numel()} columns, and plot draws at most {MOST_PANELS}. Draw those that matter "
+                "from problem.predict(result, ts)."
+            )
+        times = problem._times.double().expand(len(t0), -1)
+        first, last = torch.minimum(times.amin(1), t0)[:, None], torch.maximum(times.amax(1), t0)[:, None]
+        grid = first.lerp(last, torch.linspace(0, 1, CURVE_POINTS, dtype=torch.float64))
+        grid = torch.cat([grid, times], dim=1).sort().values  # sampling is densest where the curve is fastest
+        dense = Batched(grid) if several else grid[0]
+        curves, residuals = [problem.predict(p, dense)], -problem(p).vector
+    if level is not None:
+        band = problem.band(result, dense, level=level)
+        curves += [band.lower, band.upper]
+
+    def by_column(values: Tensor) -> Any:
+        return values.detach().cpu().numpy().reshape(len(t0), -1, columns.numel()).transpose(2, 0, 1)
+
+    observed = by_column(problem._observed)
+    misses = np.where(np.isnan(observed), np.nan, by_column(residuals))
+    sigma = None if problem._sigma is None else by_column(problem._sigma.expand_as(problem._observed))
+    labels = problem._labels or [entry_name("observed", columns, index) for index in range(columns.numel())]
+    figure, panels = _panels(len(labels))
+    for column, (above, below) in enumerate(panels):
+        for member in range(len(t0)):
+            colour, at = f"C{member % 10}", times[member].numpy()
+            curve, *limits = (by_column(each)[column, member] for each in curves)
+            above.plot(grid[member].numpy(), curve, color=colour, label=f"experiment {member}")
+            if limits:
+                above.fill_between(grid[member].numpy(), *limits, color=colour, alpha=0.2, linewidth=0)
+            style = {"marker": "o", "markersize": 3.5, "linestyle": "none", "color": colour if several else "black"}
+            bars = None if sigma is None else np.abs(sigma[column, member])
+            above.errorbar(at, observed[column, member], bars, elinewidth=0.6, **style)
+            below.plot(at, misses[column, member], **style)
+        below.axhline(0, color="grey", linewidth=0.8)
+        below.locator_params(axis="x", nbins=5)
+        above.set_ylabel(labels[column])
+        below.set(xlabel=problem._time_label, ylabel="data − fit" if sigma is None else "(data − fit) / σ")
+    if 1 < len(t0) <= MOST_IN_LEGEND:
+        figure.legend(*panels[0][0].get_legend_handles_labels(), loc="outside right upper", frameon=False)
+    return figure
+
+
+def _as_tensors(params: Any) -> Any:
+    layout = Layout(params)
+    return layout.bind(layout.flatten([leaf.start for leaf in layout.free]), False)[0]
+
+
+def _panels(count: int) -> tuple[Any, list[tuple[Any, Any]]]:
+    across = min(count, PANELS_ACROSS)
+    down = math.ceil(count / across)
+    figure = pyplot().figure(figsize=(1.5 + 4.2 * across, 4.4 * down), layout="constrained")
+    cells = figure.add_gridspec(2 * down, across, height_ratios=[3, 1] * down)
+    panels = []
+    for index in range(count):
+        row, column = divmod(index, across)
+        above = figure.add_subplot(cells[2 * row, column])
+        above.tick_params(labelbottom=False)
+        panels.append((above, figure.add_subplot(cells[2 * row + 1, column], sharex=above)))
+    return figure, panels
