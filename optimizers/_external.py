@@ -15,8 +15,9 @@ from torch import Tensor
 
 from ._objective import Need, Objective, Point, largest, read
 from ._optimizer import Finished, Optimizer, State, Status
+from ._poll import poll
 from ._survey import narrowest
-from ._trail import Trail, begin_trail, default_xtol, moved_to, rounding, scales
+from ._trail import Trail, begin_trail, default_xtol, moved_to, scales
 from ._verdict import examine
 
 Answer = TypeVar("Answer")
@@ -160,33 +161,13 @@ class External(Optimizer):
             point = objective.best or point
             trail = moved_to(state["trail"], point)
             if self._need == "value":
-                point = _poll(objective, point, trail)
+                point = poll(objective, point, trail)
             else:
-                restart = examine(objective, point, trail, 100 * default_xtol(objective), settled=True)
+                xtol = min(100 * default_xtol(objective), 1e-4)
+                restart = examine(objective, point, trail, xtol, settled=True)
                 point, trail = restart.point, restart.trail
             state = self._begin(point, trail, state["runs"] + 1)
             commit(point, state)
         raise Finished(
             Status.STALLED, f'{self.name} stopped short of a minimum {MAX_RUNS} times. Try "bfgs" or "lm".{complaint}'
         )
-
-
-def _poll(objective: Objective, point: Point, trail: Trail) -> Point:
-    """A lower neighbour along some parameter, judged by values alone. Raises `Finished` if there is none."""
-    length = 1e-4 if objective.eps < 1e-10 else 3e-3
-    reach, precise = scales(trail, point.x).unbind()
-    lengths = length * torch.maximum(precise, 1e-2 * reach)
-    index = torch.arange(len(lengths), device=lengths.device)
-    margin, rose, blocked = 4 * rounding(objective, point.value), False, False
-    for entry in range(len(lengths)):
-        for sign in (1, -1):
-            trial = objective.visit(objective.clip(point.x + sign * lengths * (index == entry)), "value")
-            if trial is not None and trial.value < point.value - margin:
-                return trial
-            blocked |= trial is None
-            rose |= trial is not None and trial.value > point.value
-    if blocked:
-        raise Finished(Status.STALLED, f"The best point lies at the edge of a region where {objective.failure}.")
-    if not rose:
-        raise Finished(Status.STALLED, "The loss is flat around the best point. Start nearer the data.")
-    raise Finished(Status.CONVERGED, f"Changing any one parameter by {length:.0e} of its size does not lower the loss.")

@@ -62,6 +62,7 @@ class Survey:
         hemmed: Whether a trial right beside the point failed.
         bracketed: Whether the slope changes sign within every probe.
         convex: Whether the curvature is clearly positive in all directions.
+        upward: Whether it is at least more positive than the error of the measurement.
         complete: Whether the directions probed account for the gradient, so that the step is not a mere lower bound.
         saddle: Whether it is clearly negative in one, `weakest`.
         correction: The step that the loss's values call for and its gradient does not.
@@ -246,6 +247,7 @@ class Survey:
             doubt.new_ones(()) if thorough else self._mirror(),
         )
         self.bracketed, self.saddle = slack >= 0, least < -2 * doubted
+        self.upward = least > doubted
         self.convex = least > max(10 * doubted, 0.0 if thorough else 3 * narrowest(self.objective)) and mirrored > 0.9
         self.complete = self.by_coordinate or unsolved < 0.3
 

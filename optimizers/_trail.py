@@ -154,7 +154,8 @@ def check_runaway(objective: Objective, index: float, growth: float) -> None:
 
 def runaway(objective: Objective, trail: Trail, x: Tensor) -> tuple[Tensor, Tensor]:
     """The entry that has grown most, and its size relative to the most that a minimum could plausibly need."""
-    limit = (trail["floors"][0] * (1e40 if objective.eps < 1e-10 else 1e18)).clamp(max=1e-6 * torch.finfo(x.dtype).max)
+    typical = trail["floors"][0].clamp(min=1.0)  # a tiny start may be a stand-in for zero
+    limit = (typical * (1e40 if objective.eps < 1e-10 else 1e18)).clamp(max=1e-6 * torch.finfo(x.dtype).max)
     growth, index = (x.abs() / limit).max(0)
     return index.to(x.dtype), growth
 

@@ -123,6 +123,10 @@ class _Examination:
         """Why there is no way on."""
         if self.blocked and not survey.gain <= 10 * self.noise:
             return self._stalled(survey)
+        if self._is_exact(survey):
+            return self._converged(
+                f"The fit is exact: the loss has fallen to zero, as nearly as its noise of {self.noise:.1e} shows."
+            )
         # A gradient that has underflowed is as good as zero only if nothing is left to gain, or a bound explains it.
         strayed = (self.point.x != self.trail["origin"]) & survey.free.all() & (self.point.value != 0)
         sloped = flat & ((self.point.gradient != 0) | strayed)
@@ -145,6 +149,13 @@ class _Examination:
         idle = f" The loss does not change with {self.objective.name(first_flat)} here." if flats > slopes else ""
         return self._converged(self._noise_floor(survey) + idle)
 
+    def _is_exact(self, survey: Survey) -> bool:
+        """Whether the loss is zero but for its measured noise. A network's spare weights are then free, not lost."""
+        value = self.point.value
+        measured = self.noise > 10 * rounding(self.objective, value)
+        vanished = 0 <= value <= min(100 * self.noise, self.objective.eps * self.trail["start_loss"])
+        return measured and vanished and survey.gain <= 10 * self.noise
+
     def _is_negligible(self, survey: Survey) -> bool:
         return is_negligible(self.objective, self.trail, self.point.value, survey.size, survey.gain, 10 * self.xtol)
 
@@ -155,7 +166,9 @@ class _Examination:
         """Whether the slope, though too slight to matter, keeps its sign far beyond the predicted minimum."""
         if survey.bracketed or not 0 < survey.gain <= 10 * self.noise:
             return False
-        for multiple in (4, 16):
+        # A solver's error can bias the slope over a tiny step, so the loss must stay level over a real one too.
+        far = [0.05 / survey.size] if 0 < 16 * survey.size < 0.05 else []
+        for multiple in (4, 16, *far):
             point = self.objective.evaluate(self.objective.clip(self.point.x + multiple * survey.newton))
             if point is None:
                 return False
@@ -172,7 +185,7 @@ class _Examination:
     def _at_noise_floor(self, survey: Survey) -> bool:
         if survey.gain <= 10 * self.noise:
             return True
-        if not (survey.linear and (survey.convex or self._is_spent(survey))):
+        if not (survey.linear and (survey.upward or self._is_spent(survey))):
             return False
         # An adaptive solver's gradient is off by about its tolerance, so the loss may refuse a last small step.
         slight = survey.gain <= 1e-3 * max(abs(self.point.value), self.fall) and not survey.saddle
