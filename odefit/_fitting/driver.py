@@ -75,9 +75,10 @@ class Driver:
                 self._save(Status.INTERRUPTED, "The fit was ended by an exception.")
                 raise
             outcome.__traceback__ = None  # its frames hold the optimizer's tensors, in a cycle with this one
+            outcome = self.objective.conclude(outcome)
             self._save(outcome.status, outcome.message)
             if self.objective.minibatch:
-                outcome = self._sum_batches(outcome)
+                outcome = self.objective.conclude(self._sum_batches(outcome))
             elif outcome.status == Status.COMPLETED:
                 outcome = self._note_divergence(outcome)
             budget = self.objective.budget
@@ -201,14 +202,14 @@ class Driver:
         self._check_limits(here)
 
     def _check_limits(self, here: Position) -> None:
-        stage, batches = self.stages[here.stage], self.objective.batches
+        stage = self.stages[here.stage]
         if not stage._first_order:
             if here.stage_iteration >= self.limits[here.stage]:
                 raise _StageOver(
                     Status.MAX_ITER,
                     f"{stage.name} had not converged after {here.stage_iteration} iterations; see max_iter.",
                 )
-        elif batches is not None and self.epochs is not None and batches.position["epochs"] >= self.epochs:
+        elif self.epochs is not None and self.objective.epochs >= self.epochs:
             raise _StageOver(Status.COMPLETED, f"Ran {self.epochs} epochs.")
         elif here.stage_iteration >= self.limits[here.stage]:
             raise _StageOver(Status.COMPLETED, f"Ran {here.stage_iteration} iterations.")

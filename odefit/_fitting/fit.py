@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import nn
 
-from ..optimizers import Adam
+from ..optimizers import Adam, Optimizer
 from ..optimizers._optimizer import check_count, check_positive
 from .batches import check_data
 from .callback import Callbacks, resolve_callbacks
@@ -17,8 +18,9 @@ from .layout import Layout
 from .objective import LossObjective
 from .param import Param
 from .progress import ProgressBar, is_interactive
+from .ranks import Ranks, SharedObjective
 from .result import FitResult
-from .stages import OptimizerSpec, resolve_stages
+from .stages import OptimizerSpec, describe, resolve_stages
 from .storage import PathLike
 
 
@@ -35,6 +37,7 @@ def fit(
     max_time: float | None = None,
     progress: bool | None = None,
     checkpoint: PathLike | None = None,
+    process_group: Any = None,
 ) -> FitResult:
     """Minimise `loss` over `params`.
 
@@ -59,6 +62,9 @@ def fit(
         progress: Whether to show a progress bar. By default, on terminals and in notebooks.
         checkpoint: A file to save to as the fit goes, and to continue from if it exists. The limits count from the
             fit's first start.
+        process_group: A `torch.distributed` group whose ranks each call `fit` on their share of the data. It minimises
+            the sum of their losses from the first rank's start, and every rank returns the same result, with its own
+            `extras`. A failed trial, a stop or an exception on one rank reaches all.
 
     Raises:
         FitError: If the loss or its gradient is not finite at the start.
@@ -68,9 +74,38 @@ def fit(
         ...     return odefit.Residuals(odefit.solve(lambda t, y, p: -p["rate"] * y, 1.0, ts, p).ys, measured)
         >>> print(odefit.fit(loss, dict(rate=1.0)))
     """
+    ranks = None if process_group is None else Ranks(process_group)
+    with ranks or nullcontext(), torch.inference_mode(False), torch.enable_grad():
+        stages, callbacks = resolve_stages(optimizer), resolve_callbacks(callback)
+        _check_arguments(loss, stages, data, epochs, max_iter, max_evals, max_time)
+        if ranks is not None and checkpoint is not None:
+            raise ValueError(
+                "checkpoint cannot be combined with process_group, as the ranks would save at different moments. "
+                "Save state.params from a callback on one rank, and start again from those."
+            )
+        if (is_interactive() and (ranks is None or ranks.rank == 0)) if progress is None else progress:
+            own = [stage.max_iter for stage in stages if stage.max_iter is not None]
+            callbacks.append(ProgressBar(stages[0].name, max_iter or (sum(own) if len(own) == len(stages) else None)))
+        layout = Layout(params)
+        for stage in stages:
+            stage._check(len(layout.start), layout.box is not None)
+        if ranks is None:
+            objective = LossObjective(loss, layout, data)
+        else:
+            plan = ", ".join(f"{describe(stage)} for {stage.max_iter} iterations" for stage in stages)
+            objective = SharedObjective(loss, layout, data, ranks, f"{plan}; epochs={epochs}")
+        objective.budget.max_evals = math.inf if max_evals is None else max_evals
+        objective.budget.max_time = math.inf if max_time is None else max_time
+        file = None if checkpoint is None else Checkpoint(checkpoint, objective, stages)
+        result = Driver(objective, stages, callbacks, max_iter, epochs, file).run()
+        return result if ranks is None else ranks.same_result(result)
+
+
+def _check_arguments(
+    loss: Any, stages: list[Optimizer], data: Any, epochs: Any, max_iter: Any, max_evals: Any, max_time: Any
+) -> None:
     if not callable(loss):
         raise TypeError(f"loss must be a function of the parameters, not {type(loss).__name__}.")
-    stages, callbacks = resolve_stages(optimizer), resolve_callbacks(callback)
     for name, count, least in (("max_iter", max_iter, 0), ("max_evals", max_evals, 1), ("epochs", epochs, 1)):
         if count is not None:
             check_count(name, count, least)
@@ -84,18 +119,6 @@ def fit(
         raise ValueError(
             f'epochs={epochs} is for first-order methods such as "adam". For {stage_names(stages)}, use max_iter.'
         )
-    if is_interactive() if progress is None else progress:
-        own = [stage.max_iter for stage in stages if stage.max_iter is not None]
-        callbacks.append(ProgressBar(stages[0].name, max_iter or (sum(own) if len(own) == len(stages) else None)))
-    with torch.inference_mode(False), torch.enable_grad():
-        layout = Layout(params)
-        for stage in stages:
-            stage._check(len(layout.start), layout.box is not None)
-        objective = LossObjective(loss, layout, data)
-        objective.budget.max_evals = math.inf if max_evals is None else max_evals
-        objective.budget.max_time = math.inf if max_time is None else max_time
-        file = None if checkpoint is None else Checkpoint(checkpoint, objective, stages)
-        return Driver(objective, stages, callbacks, max_iter, epochs, file).run()
 
 
 def sciml_train(

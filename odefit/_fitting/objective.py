@@ -94,6 +94,15 @@ class LossObjective(Objective):
         if self.minibatch and self.batches is not None:
             self.batches.advance()
 
+    @property
+    def epochs(self) -> int:
+        """The finished passes over the data."""
+        return 0 if self.batches is None else int(self.batches.position["epochs"])
+
+    def conclude(self, outcome: Finished) -> Finished:
+        """How the fit ends, given how it has ended in this process."""
+        return outcome
+
     def gradient_norm(self, x: Tensor, gradient: Tensor) -> Tensor:
         if self.box is not None:
             gradient = self.project(x, gradient)
