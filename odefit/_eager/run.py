@@ -7,7 +7,7 @@ from torch import Tensor
 
 from .._checkpoints import Checkpoints
 from .._methods.steps import Step
-from .._recording.recorder import next_node
+from .._recording.ledger import next_node
 from .._task import STORAGE_BYTES, Outcome, Task
 from .evaluation import changed, evaluator_for
 from .forward import Forward, output_places, place_outputs

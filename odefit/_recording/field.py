@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from .._inputs import tensors_in
-from .recorder import Recorder, is_newer
+from .ledger import is_newer
+from .recorder import Recorder
 from .tape import GRADIENT, STATE, TIME, Call, Sighting, Site, Slot, Tape
 
 _MOST_REMEMBERED = 128

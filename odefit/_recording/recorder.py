@@ -1,130 +1,76 @@
 """Watches one call of a field, and notes every torch function that it uses."""
 
-from collections.abc import Callable, Mapping
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from .._errors import user_frame
 from .._inputs import Batched, tensors_in
+from .ledger import Ledger, here, map_tensors
 from .operations import CASTS, COMPILED, FROM_DATA, LIKE, PRODUCTS, SHAPED_AS, TRAINING, Kind, Operation, describe
-from .tape import DYNAMIC, GRADIENT, INDEX, LITERAL, MEMBER, SEQUENCE, SLICE, STATE, TIME, Site, Template, guard
+from .tape import DYNAMIC, GRADIENT, LITERAL, STATE, VARYING, Template, guard
 
-_PLAIN = (int, float, bool, str, type(None), type(Ellipsis), torch.dtype, torch.device, torch.memory_format)
 _INDEXED = frozenset({"getitem", "setitem", "index_select", "gather", "take", "index_add", "repeat_interleave"})
 _METADATA, _ELEMENTWISE, _MOVEMENT, _PURE = Kind.METADATA, Kind.ELEMENTWISE, Kind.MOVEMENT, Kind.PURE
-_VARYING = DYNAMIC | MEMBER
+_SINGLE = torch.float32
 
 
-class Captured(BaseException):
-    """Ends a recording whose state must first take the dtype or device of a tensor that f captures."""
-
-    def __init__(self, tensor: Tensor) -> None:
-        self.tensor = tensor
-
-
-def here(what: str) -> Site:
-    frame = user_frame()[0]
-    return Site(what, frame.f_code.co_filename, frame.f_lineno)
-
-
-def next_node() -> int:
-    """The number that autograd will give to this thread's next node."""
-    number: int = torch.autograd._get_sequence_nr()  # type: ignore[attr-defined]
-    return number
-
-
-def is_newer(node: Any, first_node: int) -> bool:
-    """Whether an autograd node was made since `next_node` returned `first_node`. Other threads count for themselves."""
-    return node is not None and first_node <= node._sequence_nr() < next_node()
-
-
-class Recorder(TorchFunctionMode):
+class Recorder(Ledger, TorchFunctionMode):
     """Runs f on real tensors. The record can stand in for f unless `obstacle` is set."""
 
-    # Options, which a caller may set before the call.
-    sites: list[Site] | None = None  # a list collects the line of every call
-    adopts: Callable[[Tensor], bool] | None = None  # whether a captured tensor should end the recording
-    stand_ins: Mapping[int, Tensor] | None = None  # by id, what to use in place of captured tensors
-    nudge = 0.0  # shifts the values that f reads out of the tensors in `nudged`
-    nudged = 0
-    member: int | None = None  # the only member of an ensemble that is solved
-    undoes = True  # whether `undo` will be called
-    hoists = False  # whether a constant that cannot be compiled is left to torch, and becomes an input
-
-    # Findings.
-    obstacle: Site | None = None
-    returned: Any = None
-    altered = False
-    hidden = False  # some tensor was computed out of the recorder's sight
-    _written = _aliased = False
-
-    def __init__(self, t: Tensor, y: Tensor) -> None:
-        self.values: list[Any] = [t, y]
-        self.depends = [TIME, STATE]
-        self.calls: list[tuple[Any, ...]] = []
-        self.sources: list[tuple[Any, ...]] = []
-        self.inputs: list[Tensor] = []
-        self.input_slots: list[int] = []
-        self.number_slots: list[int] = []
-        self.overwritten: set[int] = set()
-        self.reads: list[tuple[int, Site]] = []  # values that left autograd, and may or may not come back
-        self.cuts: list[tuple[int, Site]] = []  # values that left autograd and did come back
-        self.detached = 0
-        self.generators: list[torch.Generator] = []
-        self._slots = {id(t): 0, id(y): 1}
-        self._originals: dict[int, tuple[Tensor, Tensor]] = {}
-        self._arguments = 2  # the slots below are f's own arguments
-        self._seen = 0  # what the operands of the current call depend on
-        self.first_node = next_node()
-        self._grad_enabled, self._wide = torch.is_grad_enabled(), y.dtype is torch.float64
-
-    def parameter(self, tensor: Tensor, batched: bool) -> Tensor:
-        """Declare a leaf of `params`, and return what f should see of it."""
-        seen = tensor[0] if batched else tensor
-        if id(seen) in self._slots:
-            seen = seen.view_as(seen)  # one tensor given twice still fills two inputs
-        self._input(seen, tensor, batched)
-        self._arguments = len(self.values)
-        return seen
-
-    def undo(self) -> None:
-        """Restore the captured tensors that the call changed, such as BatchNorm's statistics."""
-        for tensor, original in self._originals.values():
-            tensor.data.copy_(original)
-
-    def result(self, value: Any) -> Template:
-        self.returned = value
-        return self._encode(value, True)
-
-    def release(self) -> None:
-        """Let go of the call's values, which may be a network's activations."""
-        self.values, self.returned, self._originals = [], None, {}
-
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        operation = name, kind, in_place = describe(function)
-        if kind is _METADATA:
+        # This runs for every operation of every solve, so the common ones take a short way.
+        operation, short = _classify(function)
+        if operation.kind is _METADATA:
             return function(*args, **kwargs) if kwargs else function(*args)
-        if torch.is_grad_enabled() != self._grad_enabled:
+        if torch.is_grad_enabled() is not self._grad_enabled:
             self._block("a custom autograd.Function or a no_grad block")
-        self._seen = 0
-        if kwargs or in_place or self.stand_ins or name in _SPECIAL or not (kind is _ELEMENTWISE or kind is _MOVEMENT):
+        if short is _IF_WHOLE:
+            short = len(args) == 2 and type(args[1]) is int and (-8 <= args[1] <= 8 or operation.kind is _MOVEMENT)
+        if not short or kwargs or self.stand_ins or self._written:
             return self._general(operation, function, args, kwargs or {})
-        numbers = kind is _ELEMENTWISE
-        templates = tuple([self._encode(a, numbers) for a in args])
-        result = function(*args)
-        if self._wide and numbers and result.dtype is torch.float32 and _has_no_floats(args):
-            self.altered = True  # a truth value times a Python number would be rounded to torch's default dtype
-            return self.__torch_function__(function, (), _map_tensors(self._as_state, args))
-        self._note(name, function, templates, (), result, False)
+        slots, values, depends = self._slots, self.values, self.depends
+        numbers = operation.kind is _ELEMENTWISE and operation.name != "pow"
+        templates, seen, self._seen = [], 0, 0
+        for arg in args:
+            slot = slots.get(id(arg))
+            if slot is None:
+                templates.append(self._encode(arg, numbers))
+            else:
+                templates.append(slot)
+                seen |= depends[slot]
+        self._seen |= seen
+        try:
+            result = function(*args)
+        except RuntimeError:  # perhaps dtypes that `_promoted` can reconcile
+            return self._general(operation, function, args, {})
+        if (
+            type(result) is not Tensor
+            or self.sites is not None
+            or id(result) in slots
+            or (self._wide and result.dtype is _SINGLE)
+        ):
+            if self._is_rounded(operation, args, result):
+                return self._general(operation, function, map_tensors(self._as_state, args), {})
+            self._note(operation.name, function, tuple(templates), (), result, False)
+            return result
+        slot = slots[id(result)] = len(values)
+        values.append(result)
+        depends.append(self._seen)
+        self.calls.append((function, tuple(templates), (), (slot,), False))
         return result
+
+    def _is_rounded(self, operation: Operation, args: Any, result: Any) -> bool:
+        """Whether torch's default dtype has crept into a float64 model, as for a truth value times a Python number."""
+        rounded = self._wide and operation.kind is _ELEMENTWISE and result.dtype is _SINGLE and _has_no_floats(args)
+        self.altered |= rounded
+        return rounded
 
     def _general(self, operation: Operation, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         name, kind, in_place = operation
+        self._seen = 0
         if kind is Kind.READ:
             return self._read(name, function, args, kwargs)
         if kind is Kind.FACTORY:
@@ -161,10 +107,12 @@ class Recorder(TorchFunctionMode):
         if self.stand_ins:
             args, kwargs = self.substitute(args), {key: self.substitute(a) for key, a in kwargs.items()}
         result = (guard(function) if guarded else function)(*args, **kwargs)
+        if not in_place and name != "where" and self._is_rounded(operation, args, result):
+            return self._general(operation, function, map_tensors(self._as_state, args), kwargs)
         if (
             self.hoists
             and kind is _PURE
-            and not self._seen & _VARYING
+            and not self._seen & VARYING
             and name not in _KEPT
             and isinstance(result, Tensor)
         ):
@@ -179,7 +127,7 @@ class Recorder(TorchFunctionMode):
         if len(found) == 1 or dtype not in found:
             return args
         self.altered = True
-        return _map_tensors(self._as_state, args)
+        return map_tensors(self._as_state, args)
 
     def _as_state(self, tensor: Tensor) -> Tensor:
         converted: Tensor = self.__torch_function__(Tensor.to, (), (tensor, self.values[1].dtype))
@@ -193,85 +141,6 @@ class Recorder(TorchFunctionMode):
         self._note(name, Tensor.clone, (slot,), (), fresh, False)
         return fresh
 
-    def _note(self, name: str, function: Any, args: Any, kwargs: Any, result: Any, guarded: bool) -> None:
-        outputs = []
-        # A known tensor as the result was changed in place, or handed back as it was.
-        for tensor in () if id(result) in self._slots else tensors_in(result):
-            self._slots[id(tensor)] = len(self.values)
-            outputs.append(len(self.values))
-            self.values.append(tensor)
-            self.depends.append(self._seen)
-        if outputs or self._written:
-            self.calls.append((function, args, kwargs, tuple(outputs), guarded))
-            if self.sites is not None:
-                self.sites.append(here(name))
-
-    def _block(self, what: str) -> None:
-        if self.obstacle is None:
-            self.obstacle = here(what)
-
-    def _input(self, seen: Tensor, whole: Tensor, batched: bool) -> int:
-        slot = self._slots[id(seen)] = len(self.values)
-        self.values.append(seen)
-        self.depends.append(GRADIENT * whole.requires_grad + MEMBER * batched)
-        self.inputs.append(whole)
-        self.input_slots.append(slot)
-        self.sources.append((slot, seen.shape, seen.dtype, batched))
-        return slot
-
-    def _capture(self, tensor: Tensor, adoptable: bool) -> int:
-        if is_newer(tensor.grad_fn, self.first_node) or torch._C._functorch.is_functorch_wrapped_tensor(tensor):
-            self._block("a custom autograd.Function, TorchScript or an extension")
-            self.hidden = True
-            self._slots[id(tensor)] = len(self.values)
-            self.values.append(tensor)
-            self.depends.append(DYNAMIC | GRADIENT)
-            return len(self.values) - 1
-        if tensor.layout != torch.strided:
-            self._block("a sparse tensor")
-        elif type(tensor) not in (Tensor, torch.nn.Parameter) and tensor.is_cpu:
-            self._block(f"a tensor of the class {type(tensor).__name__}")
-        if self.adopts is not None and tensor.is_floating_point() and adoptable and self.adopts(tensor):
-            raise Captured(tensor)
-        return self._input(tensor, tensor, False)
-
-    def _member(self, batched: Batched) -> Tensor:
-        like = self.values[1]
-        whole = batched._tensor("Signal", like.dtype, like.device)
-        seen: Tensor = self.substitute(whole)[self.member or 0]
-        self._input(seen, whole, self.member is None)
-        return seen
-
-    def _encode(self, value: Any, numbers: bool, adoptable: bool = True) -> Template:
-        if isinstance(value, Tensor):
-            slot = self._slots.get(id(value))
-            if slot is None:
-                slot = self._capture(value, adoptable)
-            if self._written and (base := self._slots.get(id(value._base))) is not None:
-                self.depends[slot] |= self.depends[base]
-            self._seen |= self.depends[slot]
-            return slot
-        if isinstance(value, np.number | np.bool_):
-            value = value.item()
-        kind = type(value)
-        if numbers and (kind is float or kind is int):
-            slot = len(self.values)
-            self.values.append(value)
-            self.depends.append(0)
-            self.number_slots.append(slot)
-            self.sources.append((slot, kind))
-            return slot
-        if kind in _PLAIN or kind is torch.Size:
-            return LITERAL, kind, value
-        if isinstance(value, list | tuple):
-            return SEQUENCE, list if kind is list else tuple, tuple([self._encode(v, numbers) for v in value])
-        if kind is slice:
-            return SLICE, None, tuple([self._index(part) for part in (value.start, value.stop, value.step)])
-        if kind is torch.Generator:
-            self.generators.append(value)
-        self._block(f"a value of the type {kind.__name__}")
-        return LITERAL, kind, None
-
     def _operand(self, operation: Operation, position: int | str, value: Any) -> Template:
         name, kind, _ = operation
         if name in _INDEXED and position != 0 and (name, position) != ("setitem", 2):
@@ -281,33 +150,6 @@ class Recorder(TorchFunctionMode):
         numbers = kind is _ELEMENTWISE or (name, position) in _FILL_VALUES or position == "fill_value"
         adoptable = name != "sample" or value.requires_grad if isinstance(value, Tensor) else True
         return self._encode(value, numbers and position != "decimals", adoptable)
-
-    def _index(self, value: Any) -> Template:
-        """Constant indices are part of the structure."""
-        if isinstance(value, np.ndarray | range):
-            value = torch.as_tensor(np.array(value))
-        if isinstance(value, list | tuple):
-            return SEQUENCE, list if type(value) is list else tuple, tuple([self._index(v) for v in value])
-        if isinstance(value, Tensor) and not value.is_floating_point():
-            slot = self._slots.get(id(value))
-            if slot is not None and self.depends[slot] & _VARYING:
-                if value.dtype == torch.bool:
-                    self._block("a mask that selects a varying number of elements")
-            elif self.values[1].is_cpu and value.is_cpu:
-                return INDEX, value.dtype, (value.shape, tuple(value.reshape(-1).tolist()))
-        return self._encode(value, False)
-
-    def substitute(self, value: Any) -> Any:
-        """The value with `stand_ins` in place of captured tensors."""
-        stand_ins = self.stand_ins
-        return _map_tensors(lambda tensor: stand_ins.get(id(tensor), tensor), value) if stand_ins else value
-
-    def _depends(self, tensors: list[Tensor]) -> int:
-        outer, self._seen = self._seen, 0
-        for tensor in tensors:
-            self._encode(tensor, False)
-        found, self._seen = self._seen, outer
-        return found
 
     def _is_singular(self, name: str, args: Any) -> bool:
         if name not in ("sqrt", "pow", "xlogy") or not isinstance(args[0], Tensor) or not args[0].is_floating_point():
@@ -351,10 +193,6 @@ class Recorder(TorchFunctionMode):
         elif kind is Kind.OTHER or "out" in kwargs or (name == "where" and len(args) + len(kwargs) == 1):
             self._block(name or "an unknown function")
 
-    def _keep_original(self, tensor: Tensor) -> None:
-        if self.undoes and id(tensor) not in self._originals:
-            self._originals[id(tensor)] = tensor, tensor.detach().clone()
-
     def _overwrite(self, target: Tensor) -> None:
         self._written = True
         if self._aliased:
@@ -381,7 +219,7 @@ class Recorder(TorchFunctionMode):
         shared = (
             name in ("numpy", "array") and self._slots[id(args[0])] not in self.input_slots
         )  # NumPy may write to it
-        if depends & _VARYING or (continuous and depends & GRADIENT) or shared:
+        if depends & VARYING or (continuous and depends & GRADIENT) or shared:
             self._block(site.what)
         if continuous and torch.is_grad_enabled() == self._grad_enabled:
             self.reads.append((depends, site))
@@ -401,8 +239,8 @@ class Recorder(TorchFunctionMode):
             self._block(site.what)
             if torch.is_grad_enabled() == self._grad_enabled and any(tensor.is_floating_point() for tensor in data):
                 self.cuts.append((depends, site))
-        options = {key: _map_tensors(Tensor.detach, value) for key, value in kwargs.items()}
-        make = partial(function, *_map_tensors(Tensor.detach, args), **options)
+        options = {key: map_tensors(Tensor.detach, value) for key, value in kwargs.items()}
+        make = partial(function, *map_tensors(Tensor.detach, args), **options)
         result: Tensor = make()
         like = self.values[1]
         if result.dtype == torch.float32 != like.dtype and kwargs.get("dtype") is None and not name.startswith("new"):
@@ -416,15 +254,19 @@ class Recorder(TorchFunctionMode):
 
 
 _KEPT = COMPILED | CASTS | LIKE
-_SPECIAL = _INDEXED | SHAPED_AS | {"sqrt", "pow", "xlogy", "where"}
+_IF_WHOLE = "if its second argument is an index or a small whole power"
 _FIXED_POWERS = frozenset({*range(-8, 9), 0.5})
 _FILL_VALUES = frozenset({("setitem", 2), ("full_like", 1), ("new_full", 2)})
 
 
-def _map_tensors(change: Callable[[Tensor], Tensor], value: Any) -> Any:
-    if type(value) in (list, tuple):
-        return type(value)([_map_tensors(change, item) for item in value])
-    return change(value) if isinstance(value, Tensor) else value
+@lru_cache(maxsize=4096)
+def _classify(function: Any) -> tuple[Operation, bool | str]:
+    """The operation, and whether a call without keywords needs nothing but to be noted."""
+    operation = name, kind, in_place = describe(function)
+    if in_place or name in ("getitem", "pow"):
+        return operation, not in_place and _IF_WHOLE
+    special = _INDEXED | SHAPED_AS | {"sqrt", "xlogy", "where", "detach", "data", "sample"}
+    return operation, name not in special and (kind is _ELEMENTWISE or kind is _MOVEMENT or name in COMPILED)
 
 
 def _has_no_floats(args: Any) -> bool:

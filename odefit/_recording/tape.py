@@ -17,6 +17,7 @@ from .zeros import GUARDS
 # What a slot's value depends on.
 TIME, STATE, GRADIENT, MEMBER = 1, 2, 4, 8
 DYNAMIC = TIME | STATE
+VARYING = DYNAMIC | MEMBER
 
 # Tags of templates:
 # (LITERAL, type, value), (SEQUENCE, type, items), (SLICE, None, parts), (INDEX, dtype, (shape, items)).

@@ -24,7 +24,7 @@ from .._eager.system import System, moved
 from .._errors import SolveError
 from .._methods.control import Status
 from .._methods.steps import mean_slope
-from .._recording.recorder import next_node
+from .._recording.ledger import next_node
 from .._recording.tape import DYNAMIC
 from .._task import DIRECTION, FIRST_KNOT, LAST_SEGMENT, ORIGIN, Outcome, Run, Task, Tolerances
 

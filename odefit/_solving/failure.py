@@ -112,7 +112,7 @@ def _domain_hint(task: Task, first: Array, y: Array) -> str:
     if names & _ROOTS_AND_LOGS and vanished.any():
         component = int((vanished * (1 + np.abs(first))).argmax())
         return (
-            f"{_name(task, component)} has reached zero ({y[component]:.3g}), and f takes a root, a fractional power or "
-            "a logarithm, which is NaN below zero. Clamp its argument, as in y.clamp(min=0) ** 0.5."
+            f"{_name(task, component)} has reached zero ({y[component]:.3g}), and f takes a root, a fractional power "
+            "or a logarithm, which is NaN below zero. Clamp its argument, as in y.clamp(min=0) ** 0.5."
         )
     return "Check the parameters for NaN, and f for a division by zero or a root or logarithm below zero."

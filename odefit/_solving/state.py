@@ -13,7 +13,7 @@ from torch import Tensor
 from .._errors import UnusableValue
 from .._inputs import Batched, tensors_in, to_tensor
 from .._recording.field import NUMPY_REMEDY, Field, Model, RandomState, record
-from .._recording.recorder import Captured
+from .._recording.ledger import Captured
 
 _CPU = torch.device("cpu")
 Builder = Callable[[Iterator[Tensor]], Any]
