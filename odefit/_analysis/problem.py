@@ -78,7 +78,9 @@ class Problem:
     def _check_states(self) -> None:
         """Refuse a wrong shape now, where that takes no solve. A signal in `f` may yet add the experiments' axis."""
         batched = isinstance(self._y0, Batched)
-        state = tuple(as_real_tensor(self._y0.values[0] if batched else self._y0, "y0").shape)
+        if batched and self._y0._lengths:
+            return  # solve says what is wrong with these
+        state = tuple(as_real_tensor(self._y0.values if batched else self._y0, "y0").shape[batched:])
         shape, one = tuple(self._observed.shape), (self._times.shape[-1], *state)
         members = len(self._y0) if batched else len(self._times) if self._times.dim() == 2 else self._experiments
         if shape != (members, *one) and (members is not None or one not in (shape, shape[1:])):

@@ -52,7 +52,8 @@ def plot_fit(problem: "Problem", result: Any, level: float | None) -> Any:
     observed = by_column(problem._observed)
     misses = np.where(np.isnan(observed), np.nan, by_column(residuals))
     sigma = None if problem._sigma is None else by_column(problem._sigma.expand_as(problem._observed))
-    labels = problem._labels or [entry_name("observed", columns, index) for index in range(columns.numel())]
+    labels = [entry_name("observed", columns, index) for index in range(columns.numel())]
+    labels = problem._labels if len(problem._labels) == len(labels) else labels
     figure, panels = _panels(len(labels))
     for column, (above, below) in enumerate(panels):
         for member in range(len(t0)):

@@ -128,7 +128,7 @@ class _Search:
                     self._polish(attempt(), route, first_try)
                 except (FitError, SolveError) as error:
                     self.error = self.error or error
-                if self._explained() or (self._agreeing() >= 3 and self._found().loss <= FOLLOWS * self.variation):
+                if self._explained():
                     break
             if is_lm and self._found().status == Status.MAX_ITER:
                 self._polish(flat_point(self.layout, self._found()._values), self.route, {})
@@ -140,16 +140,24 @@ class _Search:
 
     def _routes(self, count: int, most: int) -> Iterator[tuple[str, Callable[[], Tensor]]]:
         start = self.layout.start
-        yield f"multiple shooting on {count} segments", partial(self._shoot, start, count)
+        # Short segments forgive wrong parameters, and long ones wrong hidden states.
+        counts = [count, *(each for each in dict.fromkeys([count // 2, min(2 * count, most), count // 4]) if each > 1)]
+        shots = [
+            (f"multiple shooting on {each} segments", partial(self._shoot, start, each))
+            for each in dict.fromkeys(counts)
+        ]
+        yield from shots[:2]
         yield "a growing horizon", partial(self._grow, start)
+        yield from shots[2:]
         yield "a growing horizon and multiple shooting", lambda: self._shoot(self._grow(start, 0.3), count, True)
-        for other in dict.fromkeys([min(2 * count, most), max(count // 2, 1), max(count // 4, 1)]):
-            if other not in (1, count):
-                yield f"multiple shooting on {other} segments", partial(self._shoot, start, other)
-        yield f"multiple shooting on {count} segments", partial(self._shoot, start, count, True)
+        yield shots[0][0], partial(self._shoot, start, count, True)
         yield "a plain fit", lambda: start
-        for point in draw(*window(self.layout, 1.0), OTHER_STARTS, "lhs", np.random.default_rng(0)):
-            yield "multiple shooting from a nearby start", partial(self._shoot, on_device(point, self.layout), count)
+        if self._agreeing() < 3 or self._found().loss > FOLLOWS * self.variation:
+            for point in draw(*window(self.layout, 1.0), OTHER_STARTS, "lhs", np.random.default_rng(0)):
+                yield (
+                    "multiple shooting from a nearby start",
+                    partial(self._shoot, on_device(point, self.layout), count),
+                )
 
     def _argument(self, x: Tensor) -> Any:
         return self.layout.bind(self.layout.natural(x), False)[0]

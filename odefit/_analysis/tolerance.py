@@ -7,7 +7,6 @@ from html import escape
 from typing import Any
 
 import numpy as np
-import torch
 
 from .._fitting.display import html_table, text_table
 from .._fitting.fit import fit
@@ -85,11 +84,12 @@ def check_tolerance(
                 raise KeyboardInterrupt
             return again
 
-        # An unfinished fit would move at any tolerance, so the comparison is with one that has been finished.
-        usual, tighter = refit(loss), refit(tightened(loss, 1 / factor))
+        # An unfinished fit would move at any tolerance, so it is finished first.
+        usual = result if result.status == Status.CONVERGED else refit(loss)
+        tighter = refit(tightened(loss, 1 / factor))
         before, after = (
-            host(torch.cat([each._values[leaf.name].reshape(-1) for leaf in layout.free]))[fitted.entries]
-            for each in (fitted.result if usual.loss >= result.loss or result.success else usual, tighter)
+            host(layout.flatten([each._values[leaf.name].to(leaf.start) for leaf in layout.free]))[fitted.entries]
+            for each in (usual, tighter)
         )
     shift, size = np.abs(after - before), np.maximum(np.abs(before), np.abs(after))
     if stderr is None:
@@ -103,13 +103,15 @@ def check_tolerance(
     columns = zip(fitted.names, before, after, shown, shift > limit, strict=True)
     rows = [(name, f"{a:.8g}", f"{b:.8g}", text, "moved" if over else "") for name, a, b, text, over in columns]
     moved = [row[0] for row in rows if row[-1]]
-    change = f"Solving {factor:g} times as exactly takes the loss from {result.loss:.8g} to {tighter.loss:.8g}"
+    change = f"A tighter one takes the loss from {usual.loss:.8g} to {tighter.loss:.8g}"
     if moved:
         message = (
             f"The solver's tolerance moved the fit. {change} and shifts {summarize(moved)}. Lower rtol and atol, or dt."
         )
     else:
         message = f"The solver's tolerance did not move the fit. {change}."
+    if tighter.loss == usual.loss:
+        message += " Nothing changed at all: the loss makes no solve, or its tolerance is already at the dtype's limit."
     if not tighter.success:
         message += f" The tighter fit ended as {tighter.status}, so it might move further: {tighter.message}"
     return ToleranceCheck(bool(moved), message, tighter, list(rows[:MOST_ROWS]))

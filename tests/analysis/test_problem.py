@@ -86,6 +86,13 @@ def test_ragged_experiments_share_parameters(wrap):
     assert [float(result.params["k"]), *result.params["y0"].tolist()] == pytest.approx([0.5, 1.0, 5.0], rel=1e-5)
 
 
+def test_a_wide_frame_with_a_row_for_each_experiment():
+    starts = pd.Series([2.0, 4.0], index=[7, 3])
+    problem = Problem(decay, Batched(starts), TS, pd.DataFrame(PAIR.T, index=starts.index))
+    assert problem(P).vector.abs().max() < 1e-6
+    assert len(problem.plot(P).axes) == 2
+
+
 def test_replicates_as_batched_series():
     residuals = Problem(decay, 2.0, TS, Batched([CURVE - 1, CURVE + 2]))(P)
     np.testing.assert_allclose(residuals.vector, [1] * 4 + [-2] * 4, atol=1e-6)

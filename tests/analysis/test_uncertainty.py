@@ -309,6 +309,11 @@ def test_misuse(loss, options, words):
         analyse(loss, {"a": 1.0, "k": 1.0}, "bfgs", **options)
 
 
+def test_an_unfinished_fit_is_not_blamed_on_the_tolerance():
+    problem = Problem(decay, 2.0, TS, DECAY)
+    assert not odefit.check_tolerance(problem, odefit.fit(problem, {"k": 1.0}, "adam", max_iter=3)).moved
+
+
 def test_too_many_parameters_are_refused_at_once():
     result = odefit.fit(Residuals, np.ones(2001), "lbfgs", max_iter=0)
     with pytest.raises(ValueError, match="2,001 free parameters"):
