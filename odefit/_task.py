@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ._methods.control import Limits, Progress
+from ._methods.control import Limits, Progress, Status
 from ._methods.tableaus import Method
 from ._recording.field import Field
 
@@ -105,6 +105,10 @@ class Outcome(NamedTuple):
     @property
     def progress(self) -> Progress:
         return Progress._make(self.report.T)
+
+    def having(self, status: Status) -> list[int]:
+        """The members that ended with a status."""
+        return [member for member, found in enumerate(self.report[:, 0].tolist()) if found == status]
 
 
 class Derivatives(Protocol):

@@ -190,7 +190,12 @@ class NativeRun:
             index = records = 0
             while records >= 0:
                 length, tape = self._slice_length(index), None
-                if keep and task.checkpoints is None and left > 0:
+                if (
+                    keep
+                    and task.checkpoints is None
+                    and job.checkpoints is None
+                    and (left >= length * kernel.record_bytes or not index)
+                ):
                     tape, left = _memory(length * kernel.record_bytes), left - length * kernel.record_bytes
                 elif keep:
                     job.checkpoints = job.checkpoints or Checkpoints(room // kernel.state_bytes)

@@ -5,7 +5,6 @@ each output (Pontryagin et al., 1962). The state y that this needs comes from th
 ("interpolating"), or is solved backward beside λ and reset to the saved value at each output ("backsolve").
 """
 
-import contextlib
 import math
 from collections.abc import Sequence
 from dataclasses import replace
@@ -16,19 +15,15 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from .._eager.evaluation import REMEDY, Evaluator, changed, evaluator_for
+from .._eager.evaluation import REMEDY, changed, evaluator_for
 from .._eager.forward import Forward
 from .._eager.run import EagerRun
 from .._eager.stepper import Move, Stepper
-from .._eager.system import System, moved
+from .._eager.system import moved
 from .._errors import SolveError
 from .._methods.control import Status
-from .._methods.steps import mean_slope
-from .._recording.ledger import next_node
-from .._recording.tape import DYNAMIC
 from .._task import DIRECTION, FIRST_KNOT, LAST_SEGMENT, ORIGIN, Outcome, Run, Task, Tolerances
-
-_HEAD = 6  # columns of a backward segment's row: two unused bounds, origin, direction, start and size of its piece
+from .adjoint_equation import AdjointField, BackwardStepper
 
 
 def check_inputs(task: Task, name: str) -> None:
@@ -46,65 +41,6 @@ class _Pieces(NamedTuple):
     starts: NDArray[np.float64]  # (members, pieces)
     segments: NDArray[np.int64]
     curves: Tensor  # (members, pieces, columns): the size of a step, its first state, its chord and its bends
-
-
-class _AdjointField(Evaluator):
-    """The augmented state is λ, μ and, for backsolve, y and its largest drift. Time is the distance from t0."""
-
-    unseen = DYNAMIC
-
-    def __init__(self, task: Task, inner: Evaluator, needed: Sequence[int], curves: int) -> None:
-        super().__init__(task)
-        self._inner, self._needed, self._curves = inner, needed, curves
-
-    def __call__(self, t: Tensor, z: Tensor, row: Any, inputs: Sequence[Tensor], batched: Sequence[bool]) -> Tensor:
-        inner, n = self._inner, self._inner.task.size
-        origin, direction, start, size = (row[..., column].reshape(t.shape) for column in range(2, _HEAD))
-        y = z[..., -n - 1 : -1]
-        if self._curves:
-            first, chord, *bends = row[..., _HEAD : _HEAD + self._curves].split(n, -1)
-            y = first + direction * (t - start) * mean_slope((t - start) / size, chord, bends)
-        inputs, batched, first_node = [x.detach() for x in inputs], list(batched), next_node()
-        for i in self._needed:
-            if z.ndim > 1 and not batched[i]:  # each member integrates its own share
-                inputs[i], batched[i] = inputs[i].expand(len(z), *inputs[i].shape), True
-            inputs[i].requires_grad_()
-        y = y.detach().requires_grad_()
-        table_row = None if inner.task.table is None else row[..., _HEAD + self._curves :]
-        with torch.enable_grad(), inner.again():
-            slope = direction * System(inner, inputs, batched, table_row)(origin + direction * t, y)
-        leaves = [(-1, y), *((i, inputs[i]) for i in self._needed), *inner.bypassed([slope], first_node)]
-        pulled = {i: torch.zeros_like(x) for i, x in leaves}
-        if slope.requires_grad:
-            found = torch.autograd.grad(
-                slope, [x for _, x in leaves], -z[..., :n], allow_unused=True, materialize_grads=True
-            )
-            for (i, _), part in zip(leaves, found, strict=True):
-                pulled[i] = pulled[i] + part
-        parts = [part.reshape(*z.shape[:-1], -1).to(z) for part in pulled.values()]
-        return torch.cat(parts if self._curves else [*parts, slope.detach(), torch.zeros_like(z[..., :1])], dim=-1)
-
-    def _evaluate(self, t: Tensor, y: Tensor, row: Tensor | None, inputs: Sequence[Tensor]) -> Tensor:
-        return self(t, y, row, inputs, self.field.batched)
-
-    def again(self, random: Any = None) -> contextlib.AbstractContextManager[None]:
-        return contextlib.nullcontext()
-
-
-class _BackwardStepper(Stepper):
-    """A row of jumps holds a cotangent and, for backsolve, a saved state, a dose, 1 / the allowed drift, and a flag."""
-
-    def jump(self, y: Tensor, row: Tensor) -> Tensor:
-        cotangent, *others = row[..., :-1].split(self.size, -1)
-        parts = [y[..., : self.size] + cotangent, y[..., self.size :]]
-        if others:
-            saved, dose, weight = others
-            state, is_output = y[..., -self.size - 1 : -1], row[..., -1:] > 0
-            drift = torch.maximum(y[..., -1:], is_output * ((state - saved).abs() * weight).amax(-1, keepdim=True))
-            parts[1:] = y[..., self.size : -self.size - 1], torch.where(is_output, saved, state - dose), drift
-        return torch.cat(parts, dim=-1)
-
-    size: int
 
 
 class Adjoint:
@@ -255,8 +191,7 @@ class Adjoint:
         needed = [i for i, need in enumerate(needs[4:]) if need]
         sizes = [task.field.inputs[i].numel() // (self._members if task.field.batched[i] else 1) for i in needed]
         backward, curves = self._backward_task(cotangent / scale, sum(sizes), weight)
-        stepper = _BackwardStepper(backward, _AdjointField(backward, self._stepper.evaluator, needed, curves))
-        stepper.size = n
+        stepper = BackwardStepper(backward, AdjointField(backward, self._stepper.evaluator, needed, curves), n)
         with torch.no_grad():
             outcome = Forward(stepper, None).run()
         ends = outcome.ends

@@ -118,7 +118,9 @@ def check_options(
 
 def check_tolerances(options: Options, dtype: torch.dtype, shape: torch.Size) -> Tolerances:
     tolerances = _tolerances(options.rtol, options.atol, dtype, shape, TIGHTENING.get())
-    if options.rtol and options.rtol < tolerances.rtol and options.method.adaptive:
+    # A purely absolute tolerance is judged as if the state were of size one.
+    least = 4 * torch.finfo(dtype).eps
+    if options.rtol is not None and (options.rtol or tolerances.atol.min()) < least and options.method.adaptive:
         remedy = "Use float64" if dtype == torch.float32 else "Ask for less"
         warn(f"rtol={options.rtol:g} is beyond what {dtype} can reach, so {tolerances.rtol:.1e} is used. {remedy}.")
     return tolerances

@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from .._eager.run import EagerRun
 from .._errors import warn
@@ -29,6 +28,7 @@ _NETWORK_LAYERS = ("conv", "batch_norm", "group_norm", "instance_norm", "layer_n
 _NATIVE_WORK_PER_CALL = 150_000
 
 
+_IS_COUNT = np.isin(Progress._fields, ("steps", "rejected", "evaluations"))
 _REMEDIES: dict[str | tuple[str, ...], str] = {
     ("a read", "torch."): (
         "Keep values as tensors: use torch.where in place of `if`, torch's functions in place of math's or NumPy's, "
@@ -108,30 +108,27 @@ def _can_compile(task: Task, options: Options) -> bool:
 def run(task: Task, plan: Plan) -> tuple[Outcome, str]:
     """Solve, and attach the gradient. Also returns the name of the method that finished."""
     outcome = _run_once(task, plan)
-    if outcome.complete or not (stiff := outcome.progress.status == Status.STIFF).any():
+    if outcome.complete or not (stiff := outcome.having(Status.STIFF)):
         return outcome, task.method.name
     # Starting again wastes few steps, since stiffness shows early, and leaves one method in each gradient.
-    task = replace(task, limits=task.limits._replace(stiff_steps=math.inf))
-    outcome = _redo(replace(task, method=RODAS5P), plan, outcome, stiff)
+    limits = task.limits._replace(stiff_steps=math.inf)
+    outcome = _redo(replace(task, method=RODAS5P, limits=limits), plan, outcome, stiff)
     # The stiff method's stages can leave f's domain where the explicit method's do not.
-    if (retreats := stiff & (outcome.progress.status == Status.NOT_FINITE)).any():
-        outcome, stiff = _redo(task, plan, outcome, retreats), stiff & ~retreats
-    names = [task.method.name] * bool(not stiff.all()) + [RODAS5P.name] * bool(stiff.any())
-    return outcome, "+".join(names)
+    retreats = [] if outcome.complete else sorted(set(stiff).intersection(outcome.having(Status.NOT_FINITE)))
+    if retreats:
+        outcome = _redo(replace(task, limits=limits), plan, outcome, retreats)
+    count = len(stiff) - len(retreats)
+    return outcome, "+".join([task.method.name] * (count < len(outcome.report)) + [RODAS5P.name] * (count > 0))
 
 
-def _redo(task: Task, plan: Plan, first: Outcome, chosen: NDArray[np.bool_]) -> Outcome:
-    """Replace some members' outcomes by new ones."""
-    members = torch.from_numpy(np.flatnonzero(chosen))
-    second = _run_once(task if chosen.all() else task.select(members), plan)
-    report, counts = (
-        first.report.copy(),
-        [Progress._fields.index(name) for name in ("steps", "rejected", "evaluations")],
-    )
-    report[chosen] = second.report
-    report[np.ix_(chosen, counts)] += first.report[np.ix_(chosen, counts)]
-    if chosen.all():
-        return second._replace(report=report)
+def _redo(task: Task, plan: Plan, first: Outcome, chosen: list[int]) -> Outcome:
+    """Replace some members' outcomes by new ones. Their counts add up."""
+    if len(chosen) == len(first.report):
+        second = _run_once(task, plan)
+        return second._replace(report=np.where(_IS_COUNT, second.report + first.report, second.report))
+    members, report = torch.tensor(chosen), first.report.copy()
+    second = _run_once(task.select(members), plan)
+    report[chosen] = np.where(_IS_COUNT, second.report + first.report[chosen], second.report)
     members = members.to(task.y0.device)
     ends = torch.as_tensor(first.ends).index_copy(0, members, torch.as_tensor(second.ends))
     return Outcome(first.ys.index_copy(0, members, second.ys), report, ends, bool((report[:, 0] == Status.DONE).all()))
@@ -153,7 +150,8 @@ def _run_once(task: Task, plan: Plan) -> Outcome:
     else:
         with torch.no_grad():
             outcome = engine.forward(keep=plan.sensitivity == "interpolating")
-    if not (task.differentiated or task.needs_gradient):
+    superseded = not outcome.complete and len(outcome.having(Status.STIFF)) == len(outcome.report)
+    if superseded or not (task.differentiated or task.needs_gradient):
         return outcome
     derivatives: Derivatives = engine
     if plan.sensitivity != "adjoint":

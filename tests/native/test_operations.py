@@ -1,6 +1,7 @@
 """Everything that people write in a vector field compiles, and agrees with torch in value and gradient."""
 
 import math
+import platform
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from odefit import Batched, solve
+from odefit._native import kernel
 from tests.problems import close, double, gradient, leaf
 
 INDEX = torch.tensor([2, 0, 0, 5, 1, 3])
@@ -209,3 +211,13 @@ def test_engines_agree_on_generated_fields(expression, size, method, backward):
         results.append((solution.ys, gradient(solution.ys.sin().sum(), y0, p, ts), solution.stats.f_evals))
     for native, eager in zip(*results, strict=True):
         close(native, eager, rtol=1e-8, atol=1e-8)
+
+
+@pytest.mark.skipif(platform.machine() not in ("x86_64", "AMD64"), reason="names an x86 processor")
+def test_a_processor_without_wide_registers(monkeypatch):
+    target, options = kernel._host()
+    monkeypatch.setattr(kernel, "_host", lambda: (target, options | {"cpu": "x86-64", "features": ""}))
+    y0, p = (torch.linspace(0.2, top, 54, dtype=torch.float64).view(9, 6).requires_grad_() for top in (0.7, 0.9))
+    f = lambda t, y, p: (p * y).tanh() - y.exp().roll(1) * y.log()  # noqa: E731
+    compare_engines(f, Batched(y0), Batched(p), method="stiff", rtol=1e-9)
+    compare_engines(f, y0, p)

@@ -136,3 +136,10 @@ def test_dependence_that_autograd_cannot_see(f):
 def test_a_huge_dense_jacobian_is_refused():
     with pytest.raises(ValueError, match="at most 4000 components; y0 has 50000"):
         solve(decay, np.ones(50_000), [0, 1], 1.0, method="stiff")
+
+
+def test_auto_goes_back_when_the_stiff_method_leaves_the_domain():
+    def f(t, y):
+        return [t * t - y[0], y[0].sqrt() - y[1] ** 1.5, -2000 * (y[2] - 1)]
+
+    close(solve(f, [0, 0, 0], [0, 2]).ys, solve(f, [0, 0, 0], [0, 2], method="dopri5").ys, rtol=1e-5)

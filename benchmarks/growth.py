@@ -1,0 +1,70 @@
+"""Time and memory of a loss and gradient at tenfold sizes, and the cost of the import: python -m benchmarks.growth"""
+
+import subprocess
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+import odefit
+
+from .crossovers import reaction_diffusion
+from .measuring import medians, peak_megabytes, pretty, seconds
+from .workloads.networks import flat_gradient, network
+from .workloads.predation import POINT, field
+
+
+def gradient(f: Any, y0: Any, ts: Any, point: Any, **options: Any) -> Callable[[], Any]:
+    p = torch.tensor(point, dtype=torch.float64, requires_grad=True)
+    return lambda: torch.autograd.grad(odefit.solve(f, y0, ts, p, **options).ys.square().sum(), p)
+
+
+def parameters(width: int) -> Callable[[], Any]:
+    net = network(2, width, 2)
+    return lambda: flat_gradient(
+        odefit.solve(lambda t, y: net(y), [2.0, 0.0], [0, 1], method="rk4", dt=0.01).ys.sum(), net
+    )
+
+
+def members(count: int) -> Callable[[], Any]:
+    return gradient(
+        field, odefit.Batched(torch.rand(count, 2, dtype=torch.float64) + 0.5), np.linspace(0, 10, 11), POINT
+    )
+
+
+def cells(count: int, **options: Any) -> Callable[[], Any]:
+    return gradient(reaction_diffusion, 0.5 + 0.4 * np.cos(np.arange(count) / 5), [0, 1], [100.0, 1.0], **options)
+
+
+CASES: dict[str, tuple[Callable[[int], Callable[[], Any]], tuple[int, ...]]] = {
+    "outputs": (lambda n: gradient(field, [1, 1], np.linspace(0, 10, n), POINT), (10_000, 100_000)),
+    "time span": (lambda n: gradient(field, [1, 1], [0, n], POINT), (500, 5000)),
+    "members": (members, (1000, 10_000, 100_000)),
+    "cells": (lambda n: cells(n, method="tsit5"), (100, 1000)),
+    "cells, stiff": (lambda n: cells(n, method="stiff"), (100, 1000)),
+    "hidden units": (parameters, (500, 5000)),
+    "doses": (
+        lambda n: gradient(lambda t, y, k: -k * y, [0], [0, n], 0.1, doses=odefit.Dose(np.arange(n), 1)),
+        (1000, 10_000),
+    ),
+}
+
+# Run with -E, so that no environment variable keeps Python from using compiled bytecode, as an installed package does.
+IMPORT = "import time, torch; began = time.perf_counter(); import odefit; print(time.perf_counter() - began)"
+
+
+def main() -> None:
+    print(f"{'':24}{'first call':>12}{'warm':>10}{'peak MB':>10}")
+    for name, (setup, sizes) in CASES.items():
+        for size in sizes:
+            call = setup(size)
+            first, warm = seconds(call), medians({name: call}, rounds=3)[name]
+            print(f"{name:14}{size:>10,}{pretty(first):>12}{pretty(warm):>10}{peak_megabytes(call):10.1f}", flush=True)
+    imports = [float(subprocess.check_output([sys.executable, "-E", "-c", IMPORT])) for _ in range(5)]
+    print(f"import odefit, after torch: {pretty(float(np.median(imports)))}")
+
+
+if __name__ == "__main__":
+    main()
