@@ -1,6 +1,6 @@
 """How often 95% intervals and bands hold the truth, over many noisy copies of Lotka-Volterra data.
 
-python benchmarks/interval_coverage.py [--repeats 500] [--seed 0]
+python benchmarks/interval_coverage.py [--repeats 300] [--seed 0]
 """
 
 import argparse
@@ -22,7 +22,7 @@ def predation(t: Any, y: Any, p: Any) -> list[Any]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--repeats", type=int, default=500)
+    parser.add_argument("--repeats", type=int, default=300)
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
     generator = np.random.default_rng(options.seed)
