@@ -9,6 +9,7 @@ from ._optimizer import State, check_count
 from ._quasi_newton import Curvature, QuasiNewton
 
 MAX_DENSE = 10_000  # the matrix then takes 0.8 GB in float64, and an update holds two
+SMALL = 64  # up to this size a call costs more than a pass over the matrix
 
 
 @dataclass(frozen=True)
@@ -40,23 +41,46 @@ class BFGS(QuasiNewton):
         return {"inverse_hessian": torch.diag(diagonal)}
 
     def _direction(self, curvature: Curvature, gradient: Tensor) -> Tensor:
-        return torch.addmv(gradient, curvature["inverse_hessian"], gradient, beta=0, alpha=-1)
+        return gradient.addmv(curvature["inverse_hessian"], gradient, beta=0, alpha=-1)
 
     def _learn(self, curvature: Curvature, step: Tensor, change: Tensor, product: float, expected: float) -> Curvature:
-        # BFGS soon corrects an inverse Hessian that is too large, but hardly one that is too small. So it is
-        # enlarged when a step finds far less curvature than expected, and never shrunk (Al-Baali, 1998).
-        growth = min(expected / product, 10.0) if expected > 2 * product else 1.0
-        inverse_hessian = curvature["inverse_hessian"]
+        inverse_hessian, growth = curvature["inverse_hessian"], _growth(product, expected)
         image = inverse_hessian.mv(change)
-        weight = -growth / product
-        if step.shape[0] <= 64:
-            # V'HV + ss' / s'y with V = 1 - ys' / s'y, a side at a time: fewer calls, which cost more than passes here.
-            half = inverse_hessian.addr(step, image, beta=growth, alpha=weight)
-            return {"inverse_hessian": half.addr_(step.addmv(half, change, beta=-1), step, alpha=-1 / product)}
-        # The same in one pass: it subtracts (s u' + u s') / s'y, with u = Hy - (y'Hy / s'y + 1) s / 2.
+        if step.shape[0] <= SMALL:
+            return _update_by_sides(inverse_hessian, step, change, image, product, growth)
+        # The update in one pass: it subtracts (s u' + u s') / s'y, with u = Hy - (y'Hy / s'y + 1) s / 2.
         other = image.addcmul_(change.dot(image), step, value=-0.5 / product).add_(step, alpha=-0.5 / growth)
         left, right = torch.stack([step, other], dim=1), torch.stack([other, step])
-        return {"inverse_hessian": inverse_hessian.addmm(left, right, beta=growth, alpha=weight)}
+        return {"inverse_hessian": inverse_hessian.addmm(left, right, beta=growth, alpha=-growth / product)}
+
+    def _learn_whole(
+        self, curvature: Curvature, step: Tensor, first: Tensor, last: Tensor, product: float, expected: float
+    ) -> Curvature:
+        if step.shape[0] > SMALL:
+            return super()._learn_whole(curvature, step, first, last, product, expected)
+        # H first = -s, and so V'H first = 0: the last gradient can stand in for the change.
+        inverse_hessian = curvature["inverse_hessian"]
+        image = step.addmv(inverse_hessian, last)
+        return _update_by_sides(inverse_hessian, step, last, image, product, _growth(product, expected))
+
+
+def _growth(product: float, expected: float) -> float:
+    """BFGS soon corrects an inverse Hessian that is too large, but hardly one that is too small.
+
+    So it is enlarged when a step finds far less curvature than expected, and never shrunk (Al-Baali, 1998).
+    """
+    return min(expected / product, 10.0) if expected > 2 * product else 1.0
+
+
+def _update_by_sides(
+    inverse_hessian: Tensor, step: Tensor, change: Tensor, image: Tensor, product: float, growth: float
+) -> Curvature:
+    """V'HV + ss' / s'y, with V = 1 - ys' / s'y and `image` = Hy, multiplied out one side at a time."""
+    half = inverse_hessian.addcmul(step.unsqueeze(1), image, value=-1 / product)
+    if growth != 1:
+        half = half.add_(half, alpha=growth - 1)  # unlike mul, this does not make a tensor of the number
+    missed = step.addmv(half, change, beta=-1).unsqueeze_(1)
+    return {"inverse_hessian": half.addcmul_(missed, step, value=-1 / product)}
 
 
 @dataclass(frozen=True)

@@ -7,18 +7,23 @@ Hager and Zhang (2005).
 """
 
 import math
+from bisect import insort
 from dataclasses import dataclass
 from itertools import pairwise
+from operator import attrgetter
 
 import torch
 from torch import Tensor
 
-from ._objective import Objective, Point, read, zero_and_one
+from ._objective import Objective, Point, read
 from ._trail import Trail, check_runaway, extend_trail, noise_ceiling, relative_sizes, rounding, runaway, unexplained
 
 FLATTENING = 0.9  # the share of the first slope that may remain
+DECREASE = 1e-4  # the share of the promised fall that must come true
+BOLD = 0.5  # after a step of more reach than this, the parameters may be running off
 MAX_TRIALS = 40
 MAX_REACH = 1e4  # the longest step, relative to the parameters
+_STEP = attrgetter("step")
 
 
 @dataclass(slots=True)
@@ -57,7 +62,8 @@ class Step:
 
     point: Point
     trail: Trail
-    bracket: tuple[Trial, Trial]
+    length: float  # in multiples of the ray's direction
+    search: dict[str, tuple[Tensor, Tensor]]  # the last bracket and the slopes at its ends
     # The changes of the loss over the whole step that the slopes at its two ends predict.
     slopes: tuple[float, float]
     wolfe: bool  # whether the slope flattened, so that the step measures curvature
@@ -69,15 +75,13 @@ def aim(objective: Objective, point: Point, direction: Tensor, trail: Trail) -> 
     if box is not None:
         direction = direction * ~box.blocks(x, direction)
     slope = point.gradient.dot(direction)
-    if box is None and trail["last_reach"] <= 0.5:
-        return Ray(direction, slope, *read(slope, relative_sizes(trail, direction)))
     packet = [slope, relative_sizes(trail, direction)]
     crossings = None
     if box is not None:
         crossings = ((torch.where(direction < 0, box.lower, box.upper) - x) / direction).abs()
         crossings = crossings.masked_fill(direction == 0, math.inf)
         packet.append(crossings.min())
-    bold = trail["last_reach"] > 0.5
+    bold = trail["last_reach"] > BOLD
     numbers = read(*packet, *(runaway(objective, trail, x) if bold else ()))
     if bold:
         check_runaway(objective, *numbers[-2:])
@@ -109,27 +113,27 @@ class LineSearch:
         boldest = 4 * trail["last_reach"] if trail["hemmed"] else max(1.0, min(4 * trail["last_reach"], MAX_REACH))
         self.first = min(first, longest, boldest / ray.reach)
         self.longest = min(longest, ray.first_crossing, MAX_REACH / ray.reach)
-        self.decrease = 0.1 if guessed else 1e-4
+        self.decrease = 0.1 if guessed else DECREASE
         self.noise = trail["noise"]
         self.slack = 2 * self.noise + rounding(objective, point.value)
         self.blocked = False  # whether any trial failed
 
-    def run(self) -> Step | None:
-        """The accepted step, or None if no trial was acceptable."""
+    def run(self, tried: Trial | None = None) -> Step | None:
+        """The accepted step, or None if no trial was acceptable. `tried` is the first trial, if it has been made."""
         point, ray = self.point, self.ray
         if self.first > ray.first_crossing and (bent := self._bend()) is not None:
             return bent
-        zero, one = zero_and_one(point.x.dtype, point.x.device)
+        zero, one = self.objective.zero_and_one
         step = one if self.first == 1 <= self.longest else point.x.new_full((), min(self.first, self.longest))
         origin = Trial(zero, 0.0, point, ray.device_slope, ray.slope, point.value)
         trials = [origin]
         low, high, advances = origin, None, 0
         for count in range(1, MAX_TRIALS + 1):
-            trial = self._try(step)
+            trial = tried if tried is not None and count == 1 else self._try(step)
+            self.blocked |= trial.point is None
             if self._is_wolfe(trial):
                 return self._accept(low, trial)
-            trials.append(trial)
-            trials.sort(key=lambda each: each.step)
+            insort(trials, trial, key=_STEP)
             if self._notice_noise(trials):
                 for earlier in reversed(trials):
                     if self._is_wolfe(earlier):
@@ -164,13 +168,11 @@ class LineSearch:
     def _try(self, step: Tensor) -> Trial:
         point = self.objective.evaluate(self._place(step))
         if point is None:
-            self.blocked = True
             return Trial(step, read(step)[0], None, step)
         slope = point.gradient.dot(self.ray.direction)
         numbers = self.objective.read(point, step, slope)
         if not point.failed and math.isfinite(numbers[1]):
             return Trial(step, numbers[0], point, slope, numbers[1], point.value)
-        self.blocked = True
         return Trial(step, numbers[0], None, step)
 
     def _bend(self) -> Step | None:
@@ -185,8 +187,8 @@ class LineSearch:
         if point.failed or before >= 0 or after > -before or point.value > start.value + self.decrease * before:
             return None
         trail = extend_trail(self.objective, self.trail, start, point, (before, after), (reach, size), self.noise)
-        origin = Trial(step.new_zeros(()), 0.0, start, self.ray.device_slope)
-        return Step(point, trail, (origin, Trial(step, self.first, point, slopes[1] / step)), (before, after), False)
+        ends = {"bracket": (step.new_zeros(()), step), "slopes": (self.ray.device_slope, slopes[1] / step)}
+        return Step(point, trail, self.first, ends, (before, after), False)
 
     def _is_low_enough(self, trial: Trial) -> bool:
         return trial.value <= self.point.value + self.decrease * trial.step * self.ray.slope + self.slack
@@ -244,7 +246,8 @@ class LineSearch:
         trail = extend_trail(self.objective, self.trail, self.point, trial.point, slopes, sizes, self.noise)
         wolfe = abs(trial.slope) <= -FLATTENING * ray.slope
         trail["hemmed"] = self.blocked and not wolfe
-        return Step(trial.point, trail, (other, trial), slopes, wolfe)
+        ends = {"bracket": (other.device_step, trial.device_step), "slopes": (other.device_slope, trial.device_slope)}
+        return Step(trial.point, trail, step, ends, slopes, wolfe)
 
 
 def _cubic_minimum(low: Trial, high: Trial) -> float:

@@ -3,13 +3,14 @@
 import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property
 from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
 Need = Literal["value", "gradient", "residuals"]
+SHORT = 16
 
 
 @dataclass(slots=True)
@@ -63,6 +64,8 @@ class Objective(ABC):
         eps: The rounding unit of the least precise number in the parameters or the loss.
         shapes: The shapes of the tensors that were flattened, in order.
         logarithmic: Which entries are logarithms, whose natural size is therefore 1; or None.
+        zero_and_one: 0-d tensors in the parameters' dtype and place, shared and not to be changed.
+        on_cpu: Whether the parameters are, so that reading them makes nobody wait.
         resumable: Whether the optimizer's state will be saved.
         best: The lowest finite point read so far.
         failure: Why the latest failed trial failed.
@@ -72,6 +75,8 @@ class Objective(ABC):
     eps: float
     shapes: list[torch.Size]
     logarithmic: Tensor | None = None
+    zero_and_one: tuple[Tensor, Tensor]
+    on_cpu: bool = False
     resumable: bool = False
     best: Point | None = None
     failure: str = ""
@@ -102,6 +107,16 @@ class Objective(ABC):
     def name(self, index: int) -> str:
         """What the user calls this entry."""
 
+    @cached_property
+    def size(self) -> int:
+        """The number of entries."""
+        return sum(shape.numel() for shape in self.shapes)
+
+    @cached_property
+    def is_short(self) -> bool:
+        """Whether vectors are plain, on the CPU and so short that Python finds their norm sooner than torch does."""
+        return self.box is None and self.logarithmic is None and self.on_cpu and self.size <= SHORT
+
     def clip(self, x: Tensor) -> Tensor:
         return x if self.box is None else self.box.clip(x)
 
@@ -123,6 +138,9 @@ class Objective(ABC):
         gradient = point.known_gradient
         if gradient is None:
             point.value, *numbers = read(point.loss, *scalars)
+        elif self.is_short:
+            point.value, point.grad_norm = point.loss.item(), math.hypot(*gradient.tolist())
+            numbers = _read_cpu(scalars)
         else:
             point.value, point.grad_norm, *numbers = read(point.loss, self.gradient_norm(point.x, gradient), *scalars)
         if not math.isfinite(point.value):
@@ -143,9 +161,13 @@ class Objective(ABC):
 
 def read(*values: Tensor) -> list[float]:
     """Bring 0-d tensors and short vectors to the host, in one flat packet. The host waits for the device here."""
-    if not values[0].is_cpu:
-        return torch.cat([value.reshape(-1) for value in values]).tolist()
-    # On the CPU there is nothing to wait for, and this is several times faster.
+    if values[0].is_cpu:
+        return _read_cpu(values)
+    return torch.cat([value.reshape(-1) for value in values]).tolist()
+
+
+def _read_cpu(values: tuple[Tensor, ...]) -> list[float]:
+    """On the CPU there is nothing to wait for, and one value at a time is several times faster."""
     numbers: list[float] = []
     for value in values:
         if value.ndim:
@@ -153,12 +175,6 @@ def read(*values: Tensor) -> list[float]:
         else:
             numbers.append(value.item())
     return numbers
-
-
-@lru_cache(maxsize=16)
-def zero_and_one(dtype: torch.dtype, device: torch.device) -> tuple[Tensor, Tensor]:
-    """Shared 0-d tensors, not to be changed."""
-    return torch.zeros((), dtype=dtype, device=device), torch.ones((), dtype=dtype, device=device)
 
 
 def largest(vector: Tensor) -> Tensor:

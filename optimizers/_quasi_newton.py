@@ -1,5 +1,6 @@
 """The iteration that BFGS and L-BFGS share. They differ only in how they store curvature."""
 
+import math
 from abc import abstractmethod
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
@@ -7,15 +8,27 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._line_search import LineSearch, Step, aim
+from ._line_search import BOLD, DECREASE, FLATTENING, LineSearch, Ray, Step, Trial, aim
 from ._objective import Objective, Point, largest, read
 from ._optimizer import State, Stepper, check_positive
 from ._survey import MAX_COORDINATES
-from ._trail import ROUNDING_STEP, Trail, begin_trail, default_xtol, is_negligible, rounding, scales
+from ._trail import (
+    ROUNDING_STEP,
+    Trail,
+    begin_trail,
+    default_xtol,
+    extend_trail,
+    is_negligible,
+    relative_sizes,
+    rounding,
+    scales,
+)
 from ._verdict import examine, has_vanished, lower_point_seen, small_step
 
 Curvature = dict[str, Any]
 FIRST_REACH = 0.4  # the first trial with no curvature to go by, relative to the parameters
+NEAR = 0.1  # a step of less reach than this tries the curvature of the place where it ends
+SHORT_SLOPE = 0.3  # a step fell short if this share of the slope is left
 
 
 @dataclass(frozen=True)
@@ -44,6 +57,12 @@ class QuasiNewton(Stepper):
     def _learn(self, curvature: Curvature, step: Tensor, change: Tensor, product: float, expected: float) -> Curvature:
         """Take in a step and its change of gradient, whose positive `product` was `expected` to be so large."""
 
+    def _learn_whole(
+        self, curvature: Curvature, step: Tensor, first: Tensor, last: Tensor, product: float, expected: float
+    ) -> Curvature:
+        """`_learn` for a step that was exactly the direction for the gradient `first`, and ended at `last`."""
+        return self._learn(curvature, step, last.sub(first), product, expected)
+
     @abstractmethod
     def _direction(self, curvature: Curvature, gradient: Tensor) -> Tensor:
         """Minus the inverse Hessian times `gradient`."""
@@ -62,27 +81,78 @@ class QuasiNewton(Stepper):
         }
 
     def _step(self, objective: Objective, point: Point, state: State) -> tuple[Point, State]:
-        trail: Trail = state["trail"]
-        curvature = state["curvature"]
-        xtol = self.xtol or default_xtol(objective)
-        if trail["quiet"] >= min(8 + point.x.shape[0] // 4, 50):
-            return self._restart(objective, point, state, xtol, settled=False, keep=True)
-        gradient = objective.project(point.x, point.gradient)
-        if curvature is None:
-            typical = trail["floors"][0]
+        """Take the whole step if nothing about it calls for care, and leave every other case to `_search`.
+
+        Most iterations are of this kind, and on a small problem the general way costs more than their arithmetic.
+        """
+        trail, curvature = state["trail"], state["curvature"]
+        stretched = state["shortfall"] != 1 and self._first_trial(state) != 1
+        troubled = stretched or trail["quiet"] or trail["hemmed"] or trail["last_reach"] > BOLD
+        if troubled or curvature is None or objective.box is not None:
+            return self._search(objective, point, state)
+        x, gradient = point.x, point.gradient
+        direction = self._direction(curvature, gradient)
+        device_slope = gradient.dot(direction)
+        if objective.is_short:
+            bold, precise = direction.div(trail["scales"]).tolist()
+            before, reach, size = device_slope.item(), max(map(abs, bold)), max(map(abs, precise))
+        else:
+            before, reach, size = read(device_slope, relative_sizes(trail, direction))
+        # These keep clear of convergence, and of steps that rounding or underflow would change.
+        if not (
+            0 < reach <= 1 and size > 1e-7 + 1e4 * objective.eps + (self.xtol or 0) and -math.inf < before < -1e-30
+        ):
+            return self._search(objective, point, state, Ray(direction, device_slope, before, reach, size))
+        new, tried, bracket = objective.evaluate(x.add(direction)), None, objective.zero_and_one
+        if new is not None:
+            new_gradient = new.gradient
+            end_slope = new_gradient.dot(direction)
+            (after,) = objective.read(new, end_slope)
+            if abs(after) <= -FLATTENING * before and new.value <= point.value + DECREASE * before and not new.failed:
+                trail = extend_trail(objective, trail, point, new, (before, after), (reach, size), trail["noise"])
+                return new, {
+                    "trail": trail,
+                    "curvature": self._learn_whole(
+                        curvature, direction, gradient, new_gradient, after - before, -before
+                    ),
+                    "shortfall": before / (before - after) if after < SHORT_SLOPE * before else 1.0,
+                    "recent": _remember(objective, state, direction) if reach < NEAR else (),
+                    "search": {"bracket": bracket, "slopes": (device_slope, end_slope)},
+                }
+            if math.isfinite(after) and not new.failed:
+                tried = Trial(bracket[1], 1.0, new, end_slope, after, new.value)
+        ray = Ray(direction, device_slope, before, reach, size)
+        return self._search(objective, point, state, ray, tried or Trial(bracket[1], 1.0, None, bracket[1]))
+
+    def _aim(self, objective: Objective, point: Point, state: State) -> Ray:
+        gradient, free = point.gradient, None
+        if objective.box is not None:
+            free = objective.free(point.x, gradient)
+            gradient = gradient * free
+        if state["curvature"] is None:
+            typical = state["trail"]["floors"][0]
             scaled = gradient * typical
             direction = scaled / largest(scaled) * -typical
         else:
-            direction = self._direction(curvature, gradient)
-        if objective.box is not None:
-            direction = direction * objective.free(point.x, point.gradient)
-        ray = aim(objective, point, direction, trail)
+            direction = self._direction(state["curvature"], gradient)
+        return aim(objective, point, direction if free is None else direction * free, state["trail"])
+
+    def _search(
+        self, objective: Objective, point: Point, state: State, ray: Ray | None = None, tried: Trial | None = None
+    ) -> tuple[Point, State]:
+        """An iteration in full, going on from the `ray` and the trial of its whole step if these are known."""
+        trail: Trail = state["trail"]
+        curvature = state["curvature"]
+        xtol = self.xtol or default_xtol(objective)
+        if trail["quiet"] >= min(8 + objective.size // 4, 50):
+            return self._restart(objective, point, state, xtol, settled=False, keep=True)
+        ray = ray or self._aim(objective, point, state)
         gain = -0.5 * ray.slope
         if curvature is not None and is_negligible(
             objective, trail, point.value, ray.size, gain, xtol * trail["strictness"]
         ):
             # Steps that shrink only slowly also lead into an inflection.
-            proven = ray.size <= 0.4 * trail["last_size"] and self._is_proven(objective, point, state)
+            proven = ray.size <= 0.4 * trail["last_size"] and gain >= 0 and self._is_proven(objective, point, state)
             if proven or (ray.descends and has_vanished(objective, point, trail, ray.direction, gain)):
                 raise small_step(ray.size, xtol)
             return self._restart(objective, point, state, xtol, settled=True, keep=True)
@@ -95,40 +165,34 @@ class QuasiNewton(Stepper):
             search = LineSearch(objective, point, ray, trail, longest, longest, guessed=True)
         else:
             search = LineSearch(objective, point, ray, trail, FIRST_REACH / ray.reach, guessed=True)
-        step = search.run()
+        step = search.run(tried)
         if step is None:
             state = {**state, "trail": {**trail, "noise": search.noise}}
             return self._restart(objective, point, state, xtol, settled=False, keep=False)
         return step.point, self._advance(objective, point, step, state)
 
     def _advance(self, objective: Objective, point: Point, step: Step, state: State) -> State:
-        moved, change = step.point.x - point.x, step.point.gradient - point.gradient
+        moved, change = step.point.x.sub(point.x), step.point.gradient.sub(point.gradient)
         if objective.box is not None:
             change = change * (moved != 0)
-        curvature, (before, after) = state["curvature"], step.slopes
+        curvature, trail, (before, after) = state["curvature"], step.trail, step.slopes
         product = after - before
         # A step that is mostly rounding has left its ray, and a product that underflows cannot be divided by.
-        measured = step.trail["last_size"] > ROUNDING_STEP * objective.eps and product > rounding(objective, 0.0)
+        measured = trail["last_size"] > ROUNDING_STEP * objective.eps and product > rounding(objective, 0.0)
         if measured and product > -1e-6 * before:
             if curvature is None:
-                curvature = self._first_curvature(step.trail, change, product)
+                curvature = self._first_curvature(trail, change, product)
                 expected = product
             else:
-                expected = -before * step.bracket[1].step if step.wolfe else product
+                expected = -before * step.length if step.wolfe else product
             curvature = self._learn(curvature, moved, change, product, expected)
-        size = point.x.shape[0]
-        near = step.wolfe and step.trail["last_reach"] < 0.1 and size <= MAX_COORDINATES
-        low, high = step.bracket
-        fell_short = after < 0.3 * before < 0 < product and high.step >= 1
+        fell_short = after < SHORT_SLOPE * before < 0 < product and step.length >= 1
         return {
-            "trail": step.trail,
+            "trail": trail,
             "curvature": curvature,
-            "shortfall": high.step * -before / product if fell_short else 1.0,
-            "recent": (moved, *state["recent"][: 2 * size + 2]) if near else (),
-            "search": {
-                "bracket": (low.device_step, high.device_step),
-                "slopes": (low.device_slope, high.device_slope),
-            },
+            "shortfall": step.length * -before / product if fell_short else 1.0,
+            "recent": _remember(objective, state, moved) if step.wolfe and trail["last_reach"] < NEAR else (),
+            "search": step.search,
         }
 
     def _first_curvature(self, trail: Trail, change: Tensor, product: float) -> Curvature:
@@ -164,3 +228,9 @@ class QuasiNewton(Stepper):
                 curvature = curvature or self._first_curvature(restart.trail, change, 1.0)
                 curvature = self._learn(curvature, step, change, 1.0, 1.0)
         return restart.point, {**state, "trail": restart.trail, "curvature": curvature, "recent": ()}
+
+
+def _remember(objective: Objective, state: State, step: Tensor) -> tuple[Tensor, ...]:
+    """The latest steps, enough of them to try every direction of a small problem."""
+    size = objective.size
+    return (step, *state["recent"][: 2 * size + 2]) if size <= MAX_COORDINATES else ()

@@ -4,17 +4,16 @@ Every test of progress is made against these, so none depends on the loss's scal
 """
 
 import math
+from functools import lru_cache
 from typing import TypedDict
 
 import torch
 from torch import Tensor
 
+from ._floors import ZERO_SHARE, first_floors
 from ._objective import Objective, Point
 from ._optimizer import Finished, Status
 
-# A parameter that has shrunk below this share of its largest size is measured against that share, as it may be
-# heading for zero, where relative steps never get small.
-ZERO_SHARE = 1e-3
 ROUNDING_STEP = 30  # a step of fewer rounding units than this is mostly rounding
 
 
@@ -41,14 +40,7 @@ class Trail(TypedDict):
 
 
 def begin_trail(objective: Objective, point: Point) -> Trail:
-    magnitude = point.x.abs()
-    if objective.logarithmic is not None:
-        magnitude = magnitude.masked_fill(objective.logarithmic, 1.0)
-    floor = ZERO_SHARE * magnitude
-    if objective.logarithmic is not None:
-        floor = floor.masked_fill(objective.logarithmic, 1.0)
-    typical = _typical_sizes(magnitude, point.known_gradient)
-    floors = torch.stack([typical, floor.clamp(min=torch.finfo(floor.dtype).tiny)])
+    floors = first_floors(objective, point)
     return Trail(
         origin=point.x,
         start_loss=point.value,
@@ -70,28 +62,6 @@ def begin_trail(objective: Objective, point: Point) -> Trail:
     )
 
 
-def _typical_sizes(magnitude: Tensor, gradient: Tensor | None) -> Tensor:
-    """The natural size of each parameter, as far as the start shows it.
-
-    A start of (500, 1e-4) may state units, or be a random draw. If it states units, the gradient is large where the
-    parameter is small. So the sizes are |x| to the power by which the gradient falls with |x|, from 0 to 1.
-    """
-    known = magnitude > 0
-
-    def centred(values: Tensor) -> tuple[Tensor, Tensor]:
-        logs = values.log().masked_fill(~known, 0.0)
-        mean = logs.sum() / known.sum().clamp(min=1)
-        return mean, (logs - mean) * known
-
-    mean, spread = centred(magnitude)
-    if gradient is None:
-        return (mean + spread).exp()
-    known = known & (gradient != 0)
-    power = -spread.dot(centred(gradient.abs())[1]) / (spread.dot(spread) + 1)
-    # Sizes within an order of magnitude of each other count as equal.
-    return (mean + torch.nn.functional.softshrink(power.clamp(0, 1) * spread, 1.0)).exp()
-
-
 def scales(trail: Trail, x: Tensor) -> Tensor:
     """(2, n): the reach of a bold step from `x`, and the scale that precision is relative to."""
     return x.abs() + trail["floors"]
@@ -99,7 +69,7 @@ def scales(trail: Trail, x: Tensor) -> Tensor:
 
 def relative_sizes(trail: Trail, step: Tensor) -> Tensor:
     """(2,): the largest entry of `step` relative to each row of the scales."""
-    sizes: Tensor = torch.linalg.vector_norm(step / trail["scales"], math.inf, 1)
+    sizes: Tensor = torch.linalg.vector_norm(step.div(trail["scales"]), math.inf, 1)
     return sizes
 
 
@@ -176,23 +146,33 @@ def extend_trail(
 ) -> Trail:
     """Record a step, given the changes that the slopes at its ends predict and its two relative sizes."""
     new = trail.copy()
-    new["last_reach"], new["last_size"], new["hemmed"] = *sizes, False
-    floor = rounding(objective, after.value)
-    excess = unexplained(after.value - before.value, *slopes)
-    # A gradient that is off by a constant moves the minimum by about excess / curvature steps.
-    new["consistent"] = excess <= 50 * floor or excess * sizes[1] <= 1e-4 * abs(slopes[1] - slopes[0])
-    # The noise falls with the loss, so an estimate fades unless steps keep confirming it.
-    new["noise"] = max(0.9 * noise, excess) if excess <= 3 * noise else 0.9 * noise
-    if after.value < trail["lowest"] - floor:
-        new["lowest"], new["noise_since_lowest"] = after.value, noise
-        new["quiet"] = 0 if sizes[1] > ROUNDING_STEP * objective.eps else trail["quiet"] + 1
+    (first, last), (reach, size), value = slopes, sizes, after.value
+    new["last_reach"], new["last_size"], new["hemmed"] = reach, size, False
+    floor, change = rounding(objective, value), value - before.value
+    if first <= change <= last:
+        new["consistent"], new["noise"] = True, 0.9 * noise
+    else:
+        excess = unexplained(change, first, last)
+        # A gradient that is off by a constant moves the minimum by about excess / curvature steps.
+        new["consistent"] = excess <= 50 * floor or excess * size <= 1e-4 * abs(last - first)
+        # The noise falls with the loss, so an estimate fades unless steps keep confirming it.
+        new["noise"] = max(0.9 * noise, excess) if excess <= 3 * noise else 0.9 * noise
+    if value < trail["lowest"] - floor:
+        new["lowest"], new["noise_since_lowest"] = value, noise
+        new["quiet"] = 0 if size > ROUNDING_STEP * objective.eps else trail["quiet"] + 1
     else:
         new["quiet"], new["noise_since_lowest"] = trail["quiet"] + 1, max(noise, trail["noise_since_lowest"])
-    new["drift"] += sizes[1]
-    if new["drift"] > 0.5:
+    new["drift"] = drift = trail["drift"] + size
+    # Amid steps that are long for the precision but short for the reach, nothing turns on the exact scales.
+    if drift > 0.5 and not (reach < 0.2 and 0.05 < size < 3 and drift < 8):
         magnitude = after.x.abs()
-        if sizes[1] > 3:
-            typical, precise = trail["floors"].unbind()
-            new["floors"] = torch.stack([typical, torch.maximum(precise, ZERO_SHARE * magnitude)])
-        new["scales"], new["drift"] = magnitude + new["floors"], 0.0
+        if size > 3:
+            new["floors"] = trail["floors"].maximum(_floor_shares(magnitude.dtype, magnitude.device).mul(magnitude))
+        new["scales"], new["drift"] = magnitude.add(new["floors"]), 0.0
     return new
+
+
+@lru_cache(maxsize=16)
+def _floor_shares(dtype: torch.dtype, device: torch.device) -> Tensor:
+    """(2, 1): the share of a parameter's largest size that each row of the floors keeps up with."""
+    return torch.tensor([[0.0], [ZERO_SHARE]], dtype=dtype, device="cpu").to(device)

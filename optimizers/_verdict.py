@@ -11,11 +11,12 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from ._floors import ZERO_SHARE
 from ._line_search import LineSearch, Step, aim
 from ._objective import Objective, Point, largest, read
 from ._optimizer import Finished, Status
 from ._survey import Survey, narrowest
-from ._trail import ZERO_SHARE, Trail, check_runaway, is_negligible, moved_to, noise_ceiling, rounding, runaway, scales
+from ._trail import Trail, check_runaway, is_negligible, moved_to, noise_ceiling, rounding, runaway, scales
 
 
 @dataclass

@@ -101,7 +101,7 @@ def state_tensors(state: State | None, like: Tensor) -> dict[str, Tensor]:
 
     def collect(node: Any, name: str) -> None:
         if isinstance(node, Tensor):
-            found[name] = node.to(like)
+            found[name] = node if node.dtype is like.dtype and node.is_cpu and like.is_cpu else node.to(like)
         elif isinstance(node, dict):
             for key, value in node.items():
                 if key not in ("trail", "recent", "store", "answers", "param_groups"):

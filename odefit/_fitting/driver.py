@@ -170,36 +170,33 @@ class Driver:
         self.position = Position(here.stage + 1, 0, here.iteration, point, None)
 
     def _commit(self, point: Point, state: State) -> None:
-        objective, here, budget = self.objective, self._here, self.objective.budget
+        objective, budget = self.objective, self.objective.budget
+        stage, stage_iteration, iteration, _, _ = self.position or self._here
         # Where the loss cannot tell two points apart, the later one has had the benefit of the slopes.
         if objective.best is None or point.value <= objective.best.value or objective.minibatch:
             objective.best = point
         elapsed = time.perf_counter() - budget.began
         self.rows.append((point.value, point.grad_norm, budget.evals, elapsed))
-        self.position = here = Position(here.stage, here.stage_iteration + 1, here.iteration + 1, point, state)
-        stop = False
-        if self.callbacks:
-            objective.layout.hold(point.x)
-            name = self.stages[here.stage].name
-            seen = FitState(
-                here.iteration,
-                point.value,
-                point.payload.extras,
-                point.grad_norm,
-                budget.evals,
-                elapsed,
-                name,
-                point.x,
-                state,
-                objective.layout,
-            )
-            for callback in self.callbacks:
-                stop |= asks_to_stop(callback(seen))
+        # Position's own constructor is Python code, and takes three times as long.
+        self.position = here = tuple.__new__(Position, (stage, stage_iteration + 1, iteration + 1, point, state))
+        stop = self.callbacks and self._call_back(here, state, elapsed)
         if self.checkpoint is not None:
             self._record()
         if stop:
             raise Finished(Status.STOPPED, f"A callback ended the fit after iteration {here.iteration}.")
-        self._check_limits(here)
+        if stage_iteration + 1 >= self.limits[stage] or iteration + 1 == self.max_iter or self.epochs is not None:
+            self._check_limits(here)
+
+    def _call_back(self, here: Position, state: State, elapsed: float) -> bool:
+        """Call every callback, and return whether any asks to stop."""
+        layout, point, evals = self.objective.layout, here.point, self.objective.budget.evals
+        layout.hold(point.x)
+        name, extras = self.stages[here.stage].name, point.payload.extras
+        seen = FitState(
+            here.iteration, point.value, extras, point.grad_norm, evals, elapsed, name, point.x, state, layout
+        )
+        answers = [asks_to_stop(callback(seen)) for callback in self.callbacks]
+        return any(answers)
 
     def _check_limits(self, here: Position) -> None:
         stage = self.stages[here.stage]

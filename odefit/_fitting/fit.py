@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -75,7 +75,7 @@ def fit(
         >>> print(odefit.fit(loss, dict(rate=1.0)))
     """
     ranks = None if process_group is None else Ranks(process_group)
-    with ranks or nullcontext(), torch.inference_mode(False), torch.enable_grad():
+    with ranks or nullcontext(), _with_gradients():
         stages, callbacks = resolve_stages(optimizer), resolve_callbacks(callback)
         _check_arguments(loss, stages, data, epochs, max_iter, max_evals, max_time)
         if ranks is not None and checkpoint is not None:
@@ -99,6 +99,12 @@ def fit(
         file = None if checkpoint is None else Checkpoint(checkpoint, objective, stages)
         result = Driver(objective, stages, callbacks, max_iter, epochs, file).run()
         return result if ranks is None else ranks.same_result(result)
+
+
+def _with_gradients() -> AbstractContextManager[Any]:
+    if torch.is_grad_enabled() and not torch.is_inference_mode_enabled():
+        return nullcontext()
+    return torch.inference_mode(False)  # which also switches gradients on
 
 
 def _check_arguments(

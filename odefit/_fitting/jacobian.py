@@ -26,6 +26,8 @@ def gradients(
 
 def join(layout: Layout, parts: Sequence[Tensor | None]) -> Tensor:
     """Gradients as one flat tensor, with zeros for None."""
+    if len(parts) == 1 and (part := parts[0]) is not None and part.ndim == 1 and not part.is_sparse:
+        return part.clone()  # a custom backward may write to its own tensor again
     dense: list[Tensor] = []
     for part in parts:
         if part is None:

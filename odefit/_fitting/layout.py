@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ..optimizers._objective import Box, read
+from ..optimizers._objective import Box, largest, read
 from .arrays import as_real_tensor
 from .param import Param
 
@@ -153,9 +153,9 @@ class Layout:
         self.start, self.box, self.logarithmic = values, None, None
         bounded = [leaf for leaf in self.leaves if leaf.spec.lower is not None or leaf.spec.upper is not None]
         logs = [leaf for leaf in self.free if leaf.spec.scale == "log"]
-        sound = [values.isfinite().all(), *((leaf.start > 0).all() for leaf in logs)]
-        sound += [self._inside(leaf).all() for leaf in bounded]
-        if not read(torch.stack(sound).all())[0]:
+        sound = [(leaf.start > 0).all() for leaf in logs] + [self._inside(leaf).all() for leaf in bounded]
+        peak, *others = read(largest(values), *([torch.stack(sound).all()] if sound else []))
+        if not (math.isfinite(peak) and all(others)):
             self._explain_start()
         if not logs and not any(leaf.index >= 0 for leaf in bounded):
             return

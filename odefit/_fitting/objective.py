@@ -6,6 +6,7 @@ import math
 import numbers
 import time
 from collections.abc import Callable, Iterable
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -85,7 +86,10 @@ class LossObjective(Objective):
         # The latest residuals with their graph, what they were computed from, and its derivative by the flat tensor.
         self._graph: tuple[list[Tensor], list[Tensor], Tensor | None] | None = None
         self._opening: _Opening | None = None
-        self._on_cpu = layout.device.type == "cpu"
+        self.zero_and_one = _zero_and_one(layout.dtype, layout.device)
+        self.on_cpu = layout.device.type == "cpu"
+        own_way = type(self).compute is not LossObjective.compute
+        self._plain = self.on_cpu and data is None and self.box is None and self.logarithmic is None and not own_way
 
     def name(self, index: int) -> str:
         return self.layout.name(index)
@@ -122,6 +126,8 @@ class LossObjective(Objective):
 
     def evaluate(self, x: Tensor, need: Need = "gradient") -> Point | None:
         self.budget.spend()
+        if self._plain and need == "gradient" and not self.resumable:
+            return self._compute_plainly(x)
         return self.compute(x, need, self.budget.check_time)
 
     def compute(self, x: Tensor, need: Need, pause: Callable[[], None] = lambda: None) -> Point | None:
@@ -148,6 +154,22 @@ class LossObjective(Objective):
         if gradient is not None and self.box is not None:
             gradient = self.box.tame(x, gradient)
         return Point(x, loss, gradient, Payload(_detached(extras), conditions) if extras or conditions else _NOTHING)
+
+    def _compute_plainly(self, x: Tensor) -> Point | None:
+        """`compute` for the commonest case, where its generality would cost a good part of a small iteration."""
+        layout, payload, self._graph = self.layout, _NOTHING, None
+        argument, inputs = layout.bind(x, True)
+        try:
+            loss = self.loss(argument)
+            if isinstance(loss, tuple) and loss:
+                loss, payload = loss[0], Payload(_detached(loss[1:]), None)
+            if type(loss) is not Tensor or loss.ndim or loss.dtype is not layout.dtype or not loss.is_cpu:
+                loss = self._scalar(loss, "gradient").cpu()
+            parts = torch.autograd.grad(loss, inputs, allow_unused=True) if loss.requires_grad else [None] * len(inputs)
+        except SolveError as error:
+            self._fail(error)
+            return None
+        return Point(x, loss.detach(), jacobian.join(layout, parts), payload)
 
     def _fail(self, error: SolveError) -> None:
         self.failure = f"a solve failed: {str(error).rstrip('.')}"
@@ -190,7 +212,7 @@ class LossObjective(Objective):
         if need == "residuals":
             vectors.append(output.vector if isinstance(output, Residuals) else loss.reshape(1))
         loss = loss.detach()
-        if not (loss.is_cpu and self._on_cpu):
+        if not (loss.is_cpu and self.on_cpu):
             loss = loss.to(self.layout.device)
         return loss, jacobian.join(self.layout, parts) if parts else None, extras
 
@@ -284,6 +306,12 @@ class LossObjective(Objective):
                 "or a detached value, or mark it Param(..., fixed=True)."
             )
         return point
+
+
+@lru_cache(maxsize=16)
+def _zero_and_one(dtype: torch.dtype, device: torch.device) -> tuple[Tensor, Tensor]:
+    with torch.inference_mode(False):
+        return torch.zeros((), dtype=dtype, device=device), torch.ones((), dtype=dtype, device=device)
 
 
 def _detached(node: Any) -> Any:
