@@ -71,7 +71,7 @@ class Batched:
         self.values = values
         self._lengths: list[int] | None = None
         if isinstance(values, list | tuple):
-            lengths = [len(v) if isinstance(v, list | tuple) or getattr(v, "ndim", 0) else -1 for v in values]
+            lengths = [len(v) if isinstance(v, list | tuple) or getattr(v, "ndim", 0) > 0 else -1 for v in values]
             if len(set(lengths)) > 1:
                 if min(lengths) < 1:
                     member = lengths.index(min(lengths))

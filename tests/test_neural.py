@@ -249,7 +249,7 @@ def test_inference_mode():
 
 
 RANK = """
-import datetime, sys, torch, torch.distributed as dist
+import datetime, os, sys, torch, torch.distributed as dist
 folder, rank = sys.argv[1], int(sys.argv[2])
 dist.init_process_group("gloo", f"file://{folder}/store", datetime.timedelta(seconds=120), world_size=2, rank=rank)
 models, batches, ts = torch.load(f"{folder}/given.pt", weights_only=False)
@@ -258,7 +258,8 @@ for model in models:
     for batch in batches:  # the second pass fails if a hook fired twice or never in the first
         parallel(batch[rank], ts).square().mean().backward()
 torch.save([[p.grad for p in model.parameters()] for model in models], f"{folder}/found{rank}.pt")
-dist.destroy_process_group()
+dist.barrier()
+os._exit(0)  # DDP keeps gloo's threads alive, and they can abort an interpreter that is shutting down
 """
 
 

@@ -71,7 +71,7 @@ class ShadowPath:
     def step(self, at: Progress, start: Start, step: Step, estimate: Tensor, allowed: Tensor) -> list[Tensor]:
         """Take the state's trial step too. Returns the `Gauges`."""
         stepper, scalars, y = self.stepper, self.scalars, start.y
-        reach, push = shadow.reach(np, scalars, self._precision), self._direction * (y.abs() + self.floor)
+        reach, push = shadow.reach(scalars, self._precision), self._direction * (y.abs() + self.floor)
         afresh = (scalars.lost > 0) | ((at.entering > 0) & stepper.task.reseeds)
         if afresh.any():
             self._offset = stepper.choose(afresh, self._scalar(reach) * push, self._offset)

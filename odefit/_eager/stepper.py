@@ -104,8 +104,8 @@ class Stepper:
         if self.many and any(batched) and len(move.members) != self.task.members:
             members = self.index(move.members)
             inputs = [x[members] if varies else x for x, varies in zip(inputs, batched, strict=True)]
-        row, ends = None if table is None else self._segment_row(table, move), self._ends[rows]
-        system = System(self.evaluator, inputs, batched, row, (self.scalar(ends[:, 0]), self.scalar(ends[:, 1])))
+        row, limits = None if table is None else self._segment_row(table, move), self._ends[rows]
+        system = System(self.evaluator, inputs, batched, row, (self.scalar(limits[:, 0]), self.scalar(limits[:, 1])))
         if jumps is not None and move.entering.any():
             y = self.choose(move.entering, self.jump(y, self._segment_row(jumps, move)), y)
         times: Any = self.clock[rows, ORIGIN], self.clock[rows, DIRECTION], move.start, move.stop

@@ -116,6 +116,10 @@ def _adapt(
     size, finite = trial.target - at.time, is_finite(trial.error)
     log_error = xp.log(trial.error + 1e-30)
     exponent = xp.where(accepted, 0.2 * at.log_error - 0.85 * log_error, -log_error) / method.order
+    # Near a kink of f, step sizes depend chaotically on rounding. On a grid they do not, so both engines take the same
+    # steps. Small changes get a fine grid, which keeps the solution nearly smooth in its parameters.
+    grid = xp.where(abs(exponent) > 0.3, 2.0**5, 2.0**14)
+    exponent = xp.floor(xp.minimum(exponent, 3.0) * grid) / grid
     factor = xp.minimum(xp.maximum(0.9 * xp.exp(exponent), 0.2), xp.where(at.cautious > 0, 1.0, 10.0))
     proposal = size * xp.where(finite, factor, 0.1)
     informative = accepted & ~landed  # a step cut short by a knot says little about the right size

@@ -3,7 +3,7 @@
 A state at rest has no error, so its steps grow without limit, and the derivative of those steps is then nonsense.
 When a gradient is wanted, a *shadow* trajectory takes the same steps from a start and parameters that are slightly off.
 The difference of the two error estimates is the error of one directional derivative, and it may shorten the step.
-Where the state itself excites every mode, that difference is a few percent of the state's error and changes nothing.
+Where the state itself excites every mode, that difference is a small part of the state's error and changes nothing.
 """
 
 from functools import lru_cache
@@ -16,7 +16,7 @@ from .control import Progress, is_finite
 from .steps import Scalar, Vector
 from .tableaus import Method
 
-OFFSET = 0.01  # the relative distance at which the shadow is held
+OFFSET = 0.01  # the largest relative distance at which the shadow is held
 _MOVED = 0.01  # a state whose relative path is shorter than this is at rest
 _STABLE = 3.2  # h times the eigenvalue; Tsit5 is stable up to 3.5 and Dopri5 up to 3.3
 _LEAST_TRUST = 1e-2
@@ -27,7 +27,7 @@ class Precision(NamedTuple):
     """What the dtype and the tolerance allow."""
 
     noise: Scalar  # the rounding error of an error estimate, in units of the tolerance
-    closeness: Scalar  # scales the offset while the state is at rest, so that no nonlinearity saturates
+    closeness: Scalar  # scales the offset down, so that no nonlinearity saturates and no kink is smeared
     kick: Scalar  # relative; see `kick`
     least_kick: Scalar
 
@@ -59,9 +59,9 @@ def is_active(shadow: Shadow) -> Scalar:
     return abs(shadow.trust) > _LEAST_TRUST
 
 
-def reach(xp: Any, shadow: Shadow, precision: Precision) -> Scalar:
+def reach(shadow: Shadow, precision: Precision) -> Scalar:
     """The signed relative size of a fresh offset."""
-    return OFFSET * shadow.trust * xp.where(shadow.travel < _MOVED, precision.closeness, 1.0)
+    return OFFSET * shadow.trust * precision.closeness
 
 
 def kick(xp: Any, shadow: Shadow, precision: Precision) -> Scalar:
@@ -69,7 +69,7 @@ def kick(xp: Any, shadow: Shadow, precision: Precision) -> Scalar:
 
     Without it a damped mode dies out in rounding, and nothing then holds an explicit step inside its stability region.
     """
-    size = xp.maximum(precision.kick * abs(reach(xp, shadow, precision)) / OFFSET, precision.least_kick)
+    size = xp.maximum(precision.kick * abs(reach(shadow, precision)) / OFFSET, precision.least_kick)
     return xp.where(shadow.trust < 0, -size, size)
 
 
@@ -85,7 +85,7 @@ def _patience(xp: Any, at: Progress) -> Scalar:
 
 def bounds(xp: Any, shadow: Shadow, precision: Precision, at: Progress) -> tuple[Scalar, Scalar]:
     """The shadow's size as a share of the usual one, and the least error that it must allow."""
-    share = abs(reach(xp, shadow, precision)) / OFFSET
+    share = abs(reach(shadow, precision)) / OFFSET
     return share, xp.maximum(share * xp.maximum(0.3 * OFFSET, 0.5 * _patience(xp, at)), precision.noise)
 
 
@@ -132,12 +132,14 @@ def weigh(
     Returns the error to judge the step by, the factor that pulls the shadow back towards the state if the step is
     accepted, and the shadow's new scalars.
     """
-    pull = xp.minimum(abs(reach(xp, shadow, precision)) / (gauges.apart + 1e-300), 1.0)
-    verdict = gauges.gap * pull - xp.minimum(100 * error, 0.3)
+    pull = xp.minimum(abs(reach(shadow, precision)) / (gauges.apart + 1e-300), 1.0)
+    rounding = 0.5 * precision.noise / bounds(xp, shadow, precision, at)[1]
+    verdict = gauges.gap * pull - xp.minimum(100 * error, 0.3) - rounding
     valid = is_finite(verdict) & is_finite(gauges.apart)
     # A state that barely moves is driven by something small, whose derivative is only as accurate as that movement.
     travel = shadow.travel + gauges.move
-    strictness = xp.maximum(xp.maximum(travel / _MOVED, _patience(xp, at)), xp.maximum(4 * precision.noise, 1e-6))
+    moved = travel / _MOVED
+    strictness = xp.maximum(xp.maximum(moved * (0.1 + moved), _patience(xp, at)), xp.maximum(4 * precision.noise, 1e-6))
     demand = xp.maximum(error / xp.minimum(strictness, 1.0), xp.where(valid, verdict, 1e6))
     # At the edge of stability errors neither grow nor decay, and their derivatives pile up. Stay inside it.
     edge = xp.minimum((target - at.time) * gauges.eigenvalue / _STABLE, 1.5)
@@ -149,12 +151,11 @@ def weigh(
     lost = strike & (~heard | ~is_finite(gauges.start) | (shadow.strikes >= _MOST_STRIKES))
     merged = xp.where(heard & ~lost, demand, error)
     accepted, pull = merged <= 1, xp.where(valid, pull, 1.0)
-    woken = accepted & (shadow.travel < _MOVED) & (travel >= _MOVED) & (precision.closeness < 1)
     after = Shadow(
-        gain=xp.where(woken, 1.0, xp.where(accepted, pull * shadow.gain, shadow.gain)),
+        gain=xp.where(accepted, pull * shadow.gain, shadow.gain),
         trust=xp.where(lost, -0.5 * shadow.trust, shadow.trust),
         travel=xp.where(accepted, travel, shadow.travel),
-        lost=xp.where(lost | woken, 1.0, 0.0),
+        lost=xp.where(lost, 1.0, 0.0),
         strikes=xp.where(lost, 0.0, xp.where(strike, shadow.strikes + 1, 0.98 * shadow.strikes)),
     )
     return merged, pull, after

@@ -115,7 +115,7 @@ def _push(node: Node, tangents: Sequence[Node | None], absorbing: bool) -> Node:
     if node.op == "where":
         return g.where(args[0], tangents[1] or 0.0, tangents[2] or 0.0)
     if node.op == "route":
-        return g.route([(x, *node.attr[i]) for i, x in present], node.size, node.dtype)
+        return g.route([(x, node.attr[i][0], node.attr[i][1]) for i, x in present], node.size, node.dtype)
     if node.op in ("contract", "solve"):  # linear in each operand that can be active
         return _sum(
             [Node(node.op, (*args[:i], x, *args[i + 1 :]), node.size, node.dtype, node.attr) for i, x in present]

@@ -144,7 +144,7 @@ class ForwardSweep(Sweep):
         k, span, y, inputs = self.k, self.span, state.y, self.inputs[0]
         precision = Precision._make(k.setting(name) for name in Precision._fields)
         prepared, offset, activity = self.like(self.prepared), self.offset, self.activity
-        reach = shadow.reach(g, self.shadow, precision)
+        reach = shadow.reach(self.shadow, precision)
         gain, push = self.shadow.gain * reach, k.read("pattern", 0, self.n, self.dtype) * (abs(y) + self.floor)
         with k.when(g.apply("ne", gain, self.applied_gain)):
             direction = k.read("pattern", self.n, inputs.size, self.dtype)

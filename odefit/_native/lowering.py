@@ -102,7 +102,9 @@ class _Lowering:
                 raise TypeError("float64 inside a float32 field")
             node = args[0].node
         elif name in LIKE:
-            value = [*args, kwargs.get("fill_value")][1 + (name == "new_full")] if "full" in name else "ones" in name
+            value: Any = (
+                [*args, kwargs.get("fill_value")][1 + (name == "new_full")] if "full" in name else "ones" in name
+            )
             node = value.node if isinstance(value, Array) else g.const(value, self.dtype)
         elif kind is Kind.ELEMENTWISE:
             node = self._elementwise(name, call.guarded, args, kwargs, like.shape)

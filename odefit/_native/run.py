@@ -44,7 +44,7 @@ def _memory(size: int) -> Tensor:
 
 
 def _address(values: NDArray[Any]) -> int:
-    return ctypes.addressof(ctypes.c_char.from_buffer(values)) if values.size else 0
+    return ctypes.addressof(ctypes.c_char.from_buffer(values.data)) if values.size else 0
 
 
 class _Workspace:

@@ -97,9 +97,9 @@ class Adjoint:
             like.new_ones((*shape, 1 + (2 + len(method.bends)) * self._task.size)),
         )
         pieces.starts[:, 0] = 0.0
-        for move, place, curve in found:
+        for move, place, rows in found:
             pieces.starts[move.members, place], pieces.segments[move.members, place] = move.start, move.segment
-            pieces.curves[self._stepper.index(move.members), self._stepper.index(place)] = curve
+            pieces.curves[self._stepper.index(move.members), self._stepper.index(place)] = rows
         return pieces
 
     def _take(self, array: Tensor, columns: NDArray[np.int64]) -> Tensor:
@@ -128,7 +128,7 @@ class Adjoint:
         piece = np.maximum(begun.sum(axis=1, keepdims=True) - 1 - np.cumsum(~is_output, axis=1), 0)
         segment = np.take_along_axis(pieces.segments, piece, axis=1)
 
-        head = [
+        head: list[Any] = [
             -math.inf,
             math.inf,
             self._clock[:, ORIGIN, None],

@@ -41,8 +41,8 @@ def _revisit(task: Task, outcome: Outcome, member: int, at: Progress) -> _Scene:
             growths.append(change.abs().max())
             change, eigenvalue = change / growths[-1], torch.stack(growths[-2:]).sqrt().prod()
         parts = task.y0[member] if task.y0_batched else task.y0, y, slope, eigenvalue
-        first, y, slope, eigenvalue = (x.detach().cpu().double().numpy().ravel() for x in parts)
-    return _Scene(first, y, direction * slope, eigenvalue.item())
+        first, last, rate, largest = (x.detach().cpu().double().numpy().ravel() for x in parts)
+    return _Scene(first, last, direction * rate, largest.item())
 
 
 def _name(task: Task, component: int) -> str:

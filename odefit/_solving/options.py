@@ -46,7 +46,7 @@ def _choice(name: str, value: Any, valid: Collection[str]) -> str:
 
 def check_number(name: str, value: Any, hint: str, zero: bool = False) -> float:
     if type(value) is not float and (
-        not isinstance(value, numbers.Real | Tensor) or isinstance(value, bool) or getattr(value, "ndim", 0)
+        not isinstance(value, numbers.Real | Tensor) or isinstance(value, bool) or getattr(value, "ndim", 0) > 0
     ):
         raise TypeError(f"{name} must be a number, got {value!r:.80}.")
     number = float(value.detach() if isinstance(value, Tensor) else value)
@@ -60,7 +60,7 @@ def check_count(name: str, value: Any) -> int:
         raise TypeError(f"{name} must be a whole number, got {value!r:.80}.")
     if value < 1:
         raise ValueError(f"{name} must be at least 1, got {value!r}.")
-    return int(value)
+    return math.floor(value)
 
 
 def _absolute(atol: Any) -> Any:

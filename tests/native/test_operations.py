@@ -176,6 +176,26 @@ def test_slopes_at_kinks_follow_torch():
     compare_engines(f, leaf([0.0, 0.0]), leaf([0.0, 0.0]), method="euler", dt=1.0)
 
 
+@pytest.mark.parametrize("seed", range(4))
+def test_engines_take_the_same_steps_across_kinks(seed):
+    def f(t, y, p):
+        return 2 * p * torch.stack([y[1], -y[0]]).clamp(-0.4, 0.5)
+
+    y0, results = torch.randn(2, dtype=torch.float64, generator=torch.Generator().manual_seed(seed)), []
+    for engine in ("native", "torch"):
+        p = leaf([0.8, 1.3])
+        results.append(gradient(solve(f, y0, [0, 3], p, engine=engine).ys.square().sum(), p))
+    close(*results, rtol=1e-9)
+
+
+def test_the_gradient_across_a_kink():
+    for level in np.linspace(0.3, 1.5, 9):
+        p = leaf(level)
+        close(
+            gradient(solve(lambda t, y, p: [1, y[0].minimum(p)], [0, 0], [0, 2], p).ys[-1, 1], p), 2 - level, rtol=2e-4
+        )
+
+
 UNARY = [torch.sin, torch.tanh, torch.sigmoid, torch.abs, F.softplus, F.silu, torch.neg, lambda x: (-x * x).exp(),
          lambda x: (1 + x * x).sqrt(), lambda x: x.clamp(-0.5, 0.7), lambda x: x.roll(1), lambda x: x.flip(0),
          lambda x: x - x.mean(), lambda x: x * x[0].cos(), lambda x: torch.cat([x[-1:], x[:-1] * 0.5])]  # fmt: skip
@@ -207,7 +227,7 @@ def test_engines_agree_on_generated_fields(expression, size, method, backward):
     ts = leaf([1.0, 0.6, 0.1] if backward else [0.1, 0.6, 1.0])
     results = []
     for engine in ("native", "torch"):
-        solution = solve(f, y0, ts, p, method=method, dt=0.15, rtol=1e-4, atol=1e-6, engine=engine)
+        solution = solve(f, y0, ts, p, method=method, dt=0.15, rtol=1e-6, atol=1e-8, engine=engine)
         results.append((solution.ys, gradient(solution.ys.sin().sum(), y0, p, ts), solution.stats.f_evals))
     for native, eager in zip(*results, strict=True):
         close(native, eager, rtol=1e-8, atol=1e-8)

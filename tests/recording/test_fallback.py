@@ -9,7 +9,7 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import DefaultDeviceType, checkpoint
 
 from odefit import OdefitWarning, solve
 from odefit._native import kernel
@@ -232,7 +232,8 @@ def test_a_tensor_from_another_thread_is_captured():
 
 @each_engine
 @pytest.mark.parametrize("wrap", ["autocast", "checkpoint", "compile"])
-def test_inside_torchs_own_wrappers(wrap, engine):
+def test_inside_torchs_own_wrappers(wrap, engine, monkeypatch):
+    monkeypatch.setattr(DefaultDeviceType, "_default_device_type", "cpu")  # and not the simulated device
     net = torch.nn.LazyLinear(1, bias=False)
 
     def end(y0):
