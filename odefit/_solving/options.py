@@ -60,7 +60,7 @@ def check_count(name: str, value: Any) -> int:
         raise TypeError(f"{name} must be a whole number, got {value!r:.80}.")
     if value < 1:
         raise ValueError(f"{name} must be at least 1, got {value!r}.")
-    return math.floor(value)
+    return int(float(value)) if type(value) is not int else value
 
 
 def _absolute(atol: Any) -> Any:

@@ -1,6 +1,7 @@
 """Fits that two gloo processes run together. Each takes the rank, or None for all of the data in one process."""
 
 import datetime
+import os
 import pickle
 import signal
 import sys
@@ -128,7 +129,8 @@ def main(rank, folder):
         except Exception as error:
             outcomes[name] = error
     (folder / f"{rank}.pickle").write_bytes(pickle.dumps(outcomes))
-    dist.destroy_process_group()
+    dist.barrier()
+    os._exit(0)  # the kept tracebacks hold the group, whose threads can abort an interpreter that is shutting down
 
 
 if __name__ == "__main__":
