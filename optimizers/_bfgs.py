@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ._optimizer import State, check_count
-from ._quasi_newton import Curvature, QuasiNewton
+from ._quasi_newton import Ahead, Curvature, QuasiNewton
 
 MAX_DENSE = 10_000  # the matrix then takes 0.8 GB in float64, and an update holds two
 SMALL = 64  # up to this size a call costs more than a pass over the matrix
@@ -47,21 +47,30 @@ class BFGS(QuasiNewton):
         inverse_hessian, growth = curvature["inverse_hessian"], _growth(product, expected)
         image = inverse_hessian.mv(change)
         if step.shape[0] <= SMALL:
-            return _update_by_sides(inverse_hessian, step, change, image, product, growth)
-        # The update in one pass: it subtracts (s u' + u s') / s'y, with u = Hy - (y'Hy / s'y + 1) s / 2.
+            # V'HV + ss' / s'y with V = 1 - ys' / s'y, multiplied out one side at a time.
+            half = _grown(inverse_hessian.addcmul(step.unsqueeze(1), image, value=-1 / product), growth)
+            missed = step.addmv(half, change, beta=-1).unsqueeze_(1)
+            return {"inverse_hessian": half.addcmul_(missed, step, value=-1 / product)}
+        # The same in one pass: it subtracts (s u' + u s') / s'y, with u = Hy - (y'Hy / s'y + 1) s / 2.
         other = image.addcmul_(change.dot(image), step, value=-0.5 / product).add_(step, alpha=-0.5 / growth)
         left, right = torch.stack([step, other], dim=1), torch.stack([other, step])
         return {"inverse_hessian": inverse_hessian.addmm(left, right, beta=growth, alpha=-growth / product)}
 
     def _learn_whole(
-        self, curvature: Curvature, step: Tensor, first: Tensor, last: Tensor, product: float, expected: float
-    ) -> Curvature:
+        self, state: State, step: Tensor, first: Tensor, last: Tensor, before: float, after: float
+    ) -> tuple[Curvature, Ahead]:
         if step.shape[0] > SMALL:
-            return super()._learn_whole(curvature, step, first, last, product, expected)
-        # H first = -s, and so V'H first = 0: the last gradient can stand in for the change.
-        inverse_hessian = curvature["inverse_hessian"]
-        image = step.addmv(inverse_hessian, last)
-        return _update_by_sides(inverse_hessian, step, last, image, product, _growth(product, expected))
+            return super()._learn_whole(state, step, first, last, before, after)
+        # As H first = -s, the update by sides needs only the last gradient, and its second side is the next direction.
+        inverse_hessian, product, ahead = state["curvature"]["inverse_hessian"], after - before, state.get("ahead")
+        growth = _growth(product, -before)
+        row = step.addmv(inverse_hessian, last, beta=1 + product / before / growth)
+        half = _grown(
+            inverse_hessian.addcmul(ahead[1] if ahead else step.unsqueeze(1), row, value=-1 / product), growth
+        )
+        direction = row.addmv_(half, last, beta=0, alpha=before / product)
+        column = direction.unsqueeze(1)
+        return {"inverse_hessian": half.addcmul_(column, step, value=-1 / before)}, (direction, column)
 
 
 def _growth(product: float, expected: float) -> float:
@@ -72,15 +81,8 @@ def _growth(product: float, expected: float) -> float:
     return min(expected / product, 10.0) if expected > 2 * product else 1.0
 
 
-def _update_by_sides(
-    inverse_hessian: Tensor, step: Tensor, change: Tensor, image: Tensor, product: float, growth: float
-) -> Curvature:
-    """V'HV + ss' / s'y, with V = 1 - ys' / s'y and `image` = Hy, multiplied out one side at a time."""
-    half = inverse_hessian.addcmul(step.unsqueeze(1), image, value=-1 / product)
-    if growth != 1:
-        half = half.add_(half, alpha=growth - 1)  # unlike mul, this does not make a tensor of the number
-    missed = step.addmv(half, change, beta=-1).unsqueeze_(1)
-    return {"inverse_hessian": half.addcmul_(missed, step, value=-1 / product)}
+def _grown(matrix: Tensor, growth: float) -> Tensor:
+    return matrix if growth == 1 else matrix.add_(matrix, alpha=growth - 1)  # mul would first make a tensor of it
 
 
 @dataclass(frozen=True)

@@ -54,14 +54,16 @@ def _mean(values: Tensor, known: Tensor) -> Tensor:
 
 def _short_floors(x: list[float], gradient: list[float]) -> list[list[float]]:
     """The same in Python, which for a few numbers takes a tenth of the time."""
-    logs = [math.log(abs(entry)) if entry else None for entry in x]
-    mean = sum(filter(None, logs)) / max(len(logs) - logs.count(None), 1)
-    spread = [0.0 if each is None else each - mean for each in logs]
-    pairs = [
-        (off, math.log(abs(slope))) for entry, off, slope in zip(x, spread, gradient, strict=True) if entry and slope
-    ]
-    level = sum(slope for _, slope in pairs) / max(len(pairs), 1)
-    power = sum(off * (level - slope) for off, slope in pairs) / (sum(off * off for off in spread) + 1)
-    power = min(max(power, 0.0), 1.0)
-    typical = [math.exp(mean + math.copysign(max(power * abs(off) - 1, 0.0), off)) for off in spread]
-    return [typical, [max(ZERO_SHARE * abs(entry), sys.float_info.min) for entry in x]]
+    magnitudes = list(map(abs, x))
+    logs = list(map(math.log, filter(None, magnitudes))) or [0.0]
+    mean = sum(logs) / len(logs)
+    typical = [math.exp(mean)] * len(x)
+    if max(logs) - mean > 1 or mean - min(logs) > 1:
+        spread = [math.log(each) - mean if each else 0.0 for each in magnitudes]
+        known = [index for index, slope in enumerate(gradient) if slope and x[index]]
+        slopes = {index: math.log(abs(gradient[index])) for index in known}
+        level = sum(slopes.values()) / max(len(known), 1)
+        power = sum(spread[index] * (level - slopes[index]) for index in known) / (math.hypot(*spread) ** 2 + 1)
+        power = min(max(power, 0.0), 1.0)
+        typical = [math.exp(mean + math.copysign(max(power * abs(off) - 1, 0.0), off)) for off in spread]
+    return [typical, [ZERO_SHARE * each + sys.float_info.min for each in magnitudes]]

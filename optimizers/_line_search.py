@@ -69,19 +69,30 @@ class Step:
     wolfe: bool  # whether the slope flattened, so that the step measures curvature
 
 
+def measure(objective: Objective, trail: Trail, direction: Tensor, slope: Tensor) -> tuple[float, float, float]:
+    """The host's copy of `slope`, and the reach and size of `direction`, in one packet."""
+    if objective.is_short:
+        bold, precise = direction.div(trail["scales"]).tolist()
+        return slope.item(), max(map(abs, bold)), max(map(abs, precise))
+    along, reach, size = read(slope, relative_sizes(trail, direction))
+    return along, reach, size
+
+
 def aim(objective: Objective, point: Point, direction: Tensor, trail: Trail) -> Ray:
     """Measure a direction. This is the one packet that the host reads for an iteration."""
     x, box = point.x, objective.box
     if box is not None:
         direction = direction * ~box.blocks(x, direction)
     slope = point.gradient.dot(direction)
+    bold = trail["last_reach"] > BOLD
+    if box is None and not bold:
+        return Ray(direction, slope, *measure(objective, trail, direction, slope))
     packet = [slope, relative_sizes(trail, direction)]
     crossings = None
     if box is not None:
         crossings = ((torch.where(direction < 0, box.lower, box.upper) - x) / direction).abs()
         crossings = crossings.masked_fill(direction == 0, math.inf)
         packet.append(crossings.min())
-    bold = trail["last_reach"] > BOLD
     numbers = read(*packet, *(runaway(objective, trail, x) if bold else ()))
     if bold:
         check_runaway(objective, *numbers[-2:])

@@ -3,7 +3,6 @@
 import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, Literal
 
 import torch
@@ -65,7 +64,9 @@ class Objective(ABC):
         shapes: The shapes of the tensors that were flattened, in order.
         logarithmic: Which entries are logarithms, whose natural size is therefore 1; or None.
         zero_and_one: 0-d tensors in the parameters' dtype and place, shared and not to be changed.
-        on_cpu: Whether the parameters are, so that reading them makes nobody wait.
+        size: The number of entries.
+        is_short: Whether there are at most `SHORT`, on the CPU, with no bounds or logarithms. Python then finds a
+            vector's norm sooner than a call to torch does.
         resumable: Whether the optimizer's state will be saved.
         best: The lowest finite point read so far.
         failure: Why the latest failed trial failed.
@@ -76,7 +77,8 @@ class Objective(ABC):
     shapes: list[torch.Size]
     logarithmic: Tensor | None = None
     zero_and_one: tuple[Tensor, Tensor]
-    on_cpu: bool = False
+    size: int
+    is_short: bool = False
     resumable: bool = False
     best: Point | None = None
     failure: str = ""
@@ -106,16 +108,6 @@ class Objective(ABC):
     @abstractmethod
     def name(self, index: int) -> str:
         """What the user calls this entry."""
-
-    @cached_property
-    def size(self) -> int:
-        """The number of entries."""
-        return sum(shape.numel() for shape in self.shapes)
-
-    @cached_property
-    def is_short(self) -> bool:
-        """Whether vectors are plain, on the CPU and so short that Python finds their norm sooner than torch does."""
-        return self.box is None and self.logarithmic is None and self.on_cpu and self.size <= SHORT
 
     def clip(self, x: Tensor) -> Tensor:
         return x if self.box is None else self.box.clip(x)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._line_search import BOLD, DECREASE, FLATTENING, LineSearch, Ray, Step, Trial, aim
+from ._line_search import BOLD, DECREASE, FLATTENING, LineSearch, Ray, Step, Trial, aim, measure
 from ._objective import Objective, Point, largest, read
 from ._optimizer import State, Stepper, check_positive
 from ._survey import MAX_COORDINATES
@@ -19,13 +19,13 @@ from ._trail import (
     default_xtol,
     extend_trail,
     is_negligible,
-    relative_sizes,
     rounding,
     scales,
 )
 from ._verdict import examine, has_vanished, lower_point_seen, small_step
 
 Curvature = dict[str, Any]
+Ahead = tuple[Tensor, Tensor] | None  # the next direction, as a vector and a column, where learning gives it for free
 FIRST_REACH = 0.4  # the first trial with no curvature to go by, relative to the parameters
 NEAR = 0.1  # a step of less reach than this tries the curvature of the place where it ends
 SHORT_SLOPE = 0.3  # a step fell short if this share of the slope is left
@@ -58,10 +58,10 @@ class QuasiNewton(Stepper):
         """Take in a step and its change of gradient, whose positive `product` was `expected` to be so large."""
 
     def _learn_whole(
-        self, curvature: Curvature, step: Tensor, first: Tensor, last: Tensor, product: float, expected: float
-    ) -> Curvature:
-        """`_learn` for a step that was exactly the direction for the gradient `first`, and ended at `last`."""
-        return self._learn(curvature, step, last.sub(first), product, expected)
+        self, state: State, step: Tensor, first: Tensor, last: Tensor, before: float, after: float
+    ) -> tuple[Curvature, Ahead]:
+        """`_learn` for a step that was exactly the direction, given the gradients and slopes at its two ends."""
+        return self._learn(state["curvature"], step, last.sub(first), after - before, -before), None
 
     @abstractmethod
     def _direction(self, curvature: Curvature, gradient: Tensor) -> Tensor:
@@ -90,14 +90,10 @@ class QuasiNewton(Stepper):
         troubled = stretched or trail["quiet"] or trail["hemmed"] or trail["last_reach"] > BOLD
         if troubled or curvature is None or objective.box is not None:
             return self._search(objective, point, state)
-        x, gradient = point.x, point.gradient
-        direction = self._direction(curvature, gradient)
+        x, gradient, ahead = point.x, point.gradient, state.get("ahead")
+        direction = ahead[0] if ahead else self._direction(curvature, gradient)
         device_slope = gradient.dot(direction)
-        if objective.is_short:
-            bold, precise = direction.div(trail["scales"]).tolist()
-            before, reach, size = device_slope.item(), max(map(abs, bold)), max(map(abs, precise))
-        else:
-            before, reach, size = read(device_slope, relative_sizes(trail, direction))
+        before, reach, size = measure(objective, trail, direction, device_slope)
         # These keep clear of convergence, and of steps that rounding or underflow would change.
         if not (
             0 < reach <= 1 and size > 1e-7 + 1e4 * objective.eps + (self.xtol or 0) and -math.inf < before < -1e-30
@@ -110,11 +106,11 @@ class QuasiNewton(Stepper):
             (after,) = objective.read(new, end_slope)
             if abs(after) <= -FLATTENING * before and new.value <= point.value + DECREASE * before and not new.failed:
                 trail = extend_trail(objective, trail, point, new, (before, after), (reach, size), trail["noise"])
+                curvature, ahead = self._learn_whole(state, direction, gradient, new_gradient, before, after)
                 return new, {
                     "trail": trail,
-                    "curvature": self._learn_whole(
-                        curvature, direction, gradient, new_gradient, after - before, -before
-                    ),
+                    "curvature": curvature,
+                    "ahead": ahead,
                     "shortfall": before / (before - after) if after < SHORT_SLOPE * before else 1.0,
                     "recent": _remember(objective, state, direction) if reach < NEAR else (),
                     "search": {"bracket": bracket, "slopes": (device_slope, end_slope)},
@@ -132,7 +128,7 @@ class QuasiNewton(Stepper):
         if state["curvature"] is None:
             typical = state["trail"]["floors"][0]
             scaled = gradient * typical
-            direction = scaled / largest(scaled) * -typical
+            direction = scaled.div(largest(scaled)).mul_(typical).neg_()
         else:
             direction = self._direction(state["curvature"], gradient)
         return aim(objective, point, direction if free is None else direction * free, state["trail"])
@@ -227,7 +223,7 @@ class QuasiNewton(Stepper):
             for step, change in restart.survey.pairs():
                 curvature = curvature or self._first_curvature(restart.trail, change, 1.0)
                 curvature = self._learn(curvature, step, change, 1.0, 1.0)
-        return restart.point, {**state, "trail": restart.trail, "curvature": curvature, "recent": ()}
+        return restart.point, {**state, "trail": restart.trail, "curvature": curvature, "recent": (), "ahead": None}
 
 
 def _remember(objective: Objective, state: State, step: Tensor) -> tuple[Tensor, ...]:

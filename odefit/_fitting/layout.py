@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ..optimizers._objective import Box, largest, read
+from ..optimizers._objective import Box, read
 from .arrays import as_real_tensor
 from .param import Param
 
@@ -154,8 +154,9 @@ class Layout:
         bounded = [leaf for leaf in self.leaves if leaf.spec.lower is not None or leaf.spec.upper is not None]
         logs = [leaf for leaf in self.free if leaf.spec.scale == "log"]
         sound = [(leaf.start > 0).all() for leaf in logs] + [self._inside(leaf).all() for leaf in bounded]
-        peak, *others = read(largest(values), *([torch.stack(sound).all()] if sound else []))
-        if not (math.isfinite(peak) and all(others)):
+        # The difference is zero wherever the start is finite.
+        nothing, *others = read(values.sub(values).sum(), *([torch.stack(sound).all()] if sound else []))
+        if nothing != 0 or not all(others):
             self._explain_start()
         if not logs and not any(leaf.index >= 0 for leaf in bounded):
             return

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from .._errors import FitError, SolveError, warn
-from ..optimizers._objective import Need, Objective, Point
+from ..optimizers._objective import SHORT, Need, Objective, Point
 from ..optimizers._optimizer import Finished, Status
 from . import jacobian
 from .batches import Batch, Batches
@@ -87,9 +87,10 @@ class LossObjective(Objective):
         self._graph: tuple[list[Tensor], list[Tensor], Tensor | None] | None = None
         self._opening: _Opening | None = None
         self.zero_and_one = _zero_and_one(layout.dtype, layout.device)
-        self.on_cpu = layout.device.type == "cpu"
-        own_way = type(self).compute is not LossObjective.compute
-        self._plain = self.on_cpu and data is None and self.box is None and self.logarithmic is None and not own_way
+        self.size, self._on_cpu = sum(layout.sizes), layout.start.is_cpu
+        direct = self._on_cpu and self.box is None and self.logarithmic is None
+        self.is_short = direct and self.size <= SHORT
+        self._plain = direct and data is None and type(self).compute is LossObjective.compute
 
     def name(self, index: int) -> str:
         return self.layout.name(index)
@@ -212,7 +213,7 @@ class LossObjective(Objective):
         if need == "residuals":
             vectors.append(output.vector if isinstance(output, Residuals) else loss.reshape(1))
         loss = loss.detach()
-        if not (loss.is_cpu and self.on_cpu):
+        if not (loss.is_cpu and self._on_cpu):
             loss = loss.to(self.layout.device)
         return loss, jacobian.join(self.layout, parts) if parts else None, extras
 
