@@ -107,7 +107,7 @@ class Batched:
         """Which entries are not padding, if any are."""
         if self._lengths is None:
             return None
-        return torch.arange(max(self._lengths)) < torch.tensor(self._lengths)[:, None]
+        return torch.arange(max(self._lengths), device="cpu") < torch.tensor(self._lengths, device="cpu")[:, None]
 
 
 @dataclass(frozen=True, eq=False)

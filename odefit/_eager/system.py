@@ -82,7 +82,7 @@ class System:
         if by_time is None or unseen & TIME:
             # Second order and one-sided, so that it stays inside the step.
             gap = torch.finfo(y.dtype).eps ** (1 / 3) * (shift.detach() if isinstance(shift, Tensor) else shift) * 50
-            gap = torch.as_tensor(gap).where(torch.as_tensor(gap) != 0, 1e-8).double()
+            gap = torch.as_tensor(gap, device="cpu").where(torch.as_tensor(gap, device="cpu") != 0, 1e-8).double()
             by_time = (4 * self(t + gap, y) - self(t + 2 * gap, y) - 3 * slope) / moved(2 * gap, y)
         scale = moved(shift, y)[..., None] if isinstance(shift, Tensor) else shift
         # Where f is finite but its slope is not, at a zero concentration, the slope counts as zero.

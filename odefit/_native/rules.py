@@ -268,7 +268,7 @@ def _cross(a: Array, b: Array, dim: int | None = None) -> Array:
 
 
 def _index_add(x: Array, dim: int, index: torch.Tensor, source: Array) -> Array:
-    node, places = source.node, torch.arange(x.ids.numel()).reshape(x.shape).index_select(dim, index)
+    node, places = source.node, torch.arange(x.ids.numel(), device="cpu").reshape(x.shape).index_select(dim, index)
     added = g.route([(node, np.arange(node.size), places.numpy().ravel())], x.ids.numel(), node.dtype)
     return x.elements.array(x.node + added, x.shape)
 

@@ -156,10 +156,10 @@ class NativeRun:
         self._stopped = False
         with ThreadPoolExecutor(threads - 1) as pool:
             try:
-                helpers = [pool.submit(drain) for _ in range(threads - 1)]
+                others = [pool.submit(drain) for _ in range(threads - 1)]
                 drain()
-                for helper in helpers:
-                    helper.result()
+                for other in others:
+                    other.result()
             except BaseException:
                 self._stopped = True
                 raise

@@ -201,7 +201,7 @@ class Ledger:
     def _index(self, value: Any) -> Template:
         """Constant indices are part of the structure."""
         if isinstance(value, np.ndarray | range):
-            value = torch.as_tensor(np.array(value))
+            value = torch.as_tensor(np.array(value), device="cpu")
         if isinstance(value, list | tuple):
             return SEQUENCE, list if type(value) is list else tuple, tuple([self._index(v) for v in value])
         if isinstance(value, Tensor) and not value.is_floating_point():

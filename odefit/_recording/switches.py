@@ -138,7 +138,7 @@ def side_of(call: Call, values: list[Any]) -> Tensor:
     """Numbers, on the host, that change just when the call's result jumps or bends."""
 
     def host(template: Template) -> Tensor:
-        return torch.as_tensor(fill(template, values)).detach().cpu().double()
+        return torch.as_tensor(fill(template, values), device="cpu").detach().cpu().double()
 
     name, side = describe(call.function).name, host(call.outputs[0])
     if name in ("remainder", "fmod", "frac"):
@@ -166,14 +166,18 @@ def evaluate(
 ) -> list[Tensor]:
     """For one member: offset and slope in t of each crossing, then times, values, offset and slope of each signal."""
     given = [*zip(tape.inputs, inputs, strict=True), *zip(tape.numbers, numbers, strict=True)]
-    state = torch.zeros(tape.slots[1].shape, dtype=torch.float64)  # only its shape can matter
+    state = torch.zeros(tape.slots[1].shape, dtype=torch.float64, device="cpu")  # only its shape can matter
     early, late = (
-        tape.run([*given, (T_SLOT, torch.scalar_tensor(t, dtype=torch.float64)), (1, state)], switches.calls)
+        tape.run(
+            [*given, (T_SLOT, torch.scalar_tensor(t, dtype=torch.float64, device="cpu")), (1, state)], switches.calls
+        )
         for t in (0.0, reach)
     )
 
     def line(template: Template) -> tuple[Tensor, Tensor]:
-        offset, far = (torch.as_tensor(fill(template, values), dtype=torch.float64) for values in (early, late))
+        offset, far = (
+            torch.as_tensor(fill(template, values), dtype=torch.float64, device="cpu") for values in (early, late)
+        )
         timed = type(template) is int and tape.slots[template].depends & TIME
         return offset, (far - offset) / reach if timed else torch.zeros_like(offset)
 

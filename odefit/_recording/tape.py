@@ -126,7 +126,7 @@ def fill(template: Template, values: Any) -> Any:
     if tag == LITERAL:
         return content
     if tag == INDEX:
-        return torch.tensor(content[1], dtype=kind).reshape(content[0])
+        return torch.tensor(content[1], dtype=kind, device="cpu").reshape(content[0])
     items = [fill(item, values) for item in content]
     return slice(*items) if tag == SLICE else kind(items)
 
@@ -153,4 +153,4 @@ def assemble(result: Any, like: Tensor) -> Tensor:
         return result if result.dtype == like.dtype and result.device == like.device else result.to(like)
     if isinstance(result, list | tuple):
         return torch.stack([assemble(item, like) for item in result])
-    return torch.as_tensor(result, dtype=like.dtype).to(like.device)
+    return torch.as_tensor(result, dtype=like.dtype, device="cpu").to(like.device)

@@ -241,9 +241,9 @@ class Adjoint:
         ]
         start = (self._slope(self._clock[:, FIRST_KNOT], y0) * adjoint).sum(1, keepdim=True)
         by_output, by_start = (x.nan_to_num().cpu().double() for x in (torch.stack(rates, dim=1), start))
-        gradient = torch.zeros(self._clock.shape, dtype=torch.float64)
+        gradient = torch.zeros(self._clock.shape, dtype=torch.float64, device="cpu")
         gradient[:, ORIGIN] = by_output.sum(1) - by_start[:, 0]
-        gradient[:, first_output:] = by_output * torch.tensor(self._clock[:, DIRECTION, None])
+        gradient[:, first_output:] = by_output * torch.tensor(self._clock[:, DIRECTION, None], device="cpu")
         return gradient
 
     def jvp(self, directions: Sequence[Sequence[Tensor | None]], needs: Sequence[bool]) -> list[Tensor]:

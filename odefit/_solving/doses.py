@@ -97,7 +97,7 @@ def dose_tables(schedules: Sequence[Schedule], knots: Knots, size: int) -> tuple
 
     def scatter(places: Sequence[Any], values: Sequence[Tensor]) -> Tensor:
         index = torch.cat([torch.from_numpy(x).expand(rows, -1) for x in places], dim=1)
-        empty = torch.zeros(rows, math.prod(shape[1:]), dtype=torch.float64)
+        empty = torch.zeros(rows, math.prod(shape[1:]), dtype=torch.float64, device="cpu")
         return empty.scatter_add(1, index, torch.cat([x.expand(rows, -1) for x in values], dim=1)).view(shape)[:, :-1]
 
     jumps = scatter(*zip(*boluses, strict=True))

@@ -209,4 +209,4 @@ def _signal_columns(
     if len(times) == 1:
         return rows(times[0], values[0])[piece]
     every: Tensor = torch.vmap(rows)(times, values)
-    return every[torch.arange(len(times))[:, None], piece]
+    return every[torch.arange(len(times), device="cpu")[:, None], piece]

@@ -31,7 +31,7 @@ def _revisit(task: Task, outcome: Outcome, member: int, at: Progress) -> _Scene:
     stepper, time = Stepper(task, evaluator_for(task)), np.array([at.time])
     move = Move(np.array([member]), time, time, np.array([int(at.segment)]), np.array([at.entering > 0]), time < 0)
     with torch.no_grad(), stepper.evaluator.again():
-        end = torch.as_tensor(outcome.ends[member])
+        end = torch.as_tensor(outcome.ends[member], device=task.y0.device)
         system, t, _, y, (direction, *_) = stepper.start(move, task.tensors, end[None] if stepper.many else end)
         slope, eigenvalue = system(t, y), y.new_zeros(())
         scale = torch.finfo(y.dtype).eps ** 0.5 * (y.abs() + moved(torch.from_numpy(task.tolerances.floor), y))

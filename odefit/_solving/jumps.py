@@ -85,13 +85,13 @@ def warn_of_missed_jumps(start: Start, task: Task, plan: routing.Plan) -> None:
 
 def _paths(task: Task, plan: routing.Plan) -> Iterator[tuple[int, Tensor]]:
     """Solve some members again, for rows (t, y) at irregular times that no period of f can hide between."""
-    members = torch.linspace(0, (task.members or 1) - 1, min(task.members or 1, _MEMBERS)).round().long()
+    members = torch.linspace(0, (task.members or 1) - 1, min(task.members or 1, _MEMBERS), device="cpu").round().long()
     count = min(_POINTS if task.field.tape else _POINTS // 16, _MOST_ELEMENTS // (task.size * len(members)))
     task = task.select(members) if task.members else task
     clock = task.clock.detach()
     # Things happen soon after a dose, so the times crowd at the start of each segment.
     knots = clock[:, FIRST_KNOT : -task.outputs]
-    fractions = torch.linspace(0, 1, max(count // (knots.shape[1] - 1), 2), dtype=torch.float64) ** 2.1
+    fractions = torch.linspace(0, 1, max(count // (knots.shape[1] - 1), 2), dtype=torch.float64, device="cpu") ** 2.1
     distances = torch.minimum(knots[:, :-1, None] + knots.diff()[..., None] * fractions, knots[:, 1:, None]).flatten(1)
     count = distances.shape[1]
     clock = torch.cat([clock[:, : -task.outputs], distances], dim=1)

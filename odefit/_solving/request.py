@@ -189,7 +189,8 @@ def _solve_singly(
     ok = [error is None for error in errors]
     error = next((_about_members(error, ok) for error in errors if error is not None), None)
     counts: dict[str, Any] = {
-        name: torch.tensor([getattr(s.stats, name) for s in solutions]) for name in ("steps", "rejected", "f_evals")
+        name: torch.tensor([getattr(s.stats, name) for s in solutions], device="cpu")
+        for name in ("steps", "rejected", "f_evals")
     }
     method = "+".join(sorted({s.stats.method for s in solutions}, reverse=True))
     return _solution(request, timeline, ys, ok, solutions[0].stats._replace(method=method, **counts), error), error

@@ -126,11 +126,13 @@ def _redo(task: Task, plan: Plan, first: Outcome, chosen: list[int]) -> Outcome:
     if len(chosen) == len(first.report):
         second = _run_once(task, plan)
         return second._replace(report=np.where(_IS_COUNT, second.report + first.report, second.report))
-    members, report = torch.tensor(chosen), first.report.copy()
+    members, report = torch.tensor(chosen, device="cpu"), first.report.copy()
     second = _run_once(task.select(members), plan)
     report[chosen] = np.where(_IS_COUNT, second.report + first.report[chosen], second.report)
     members = members.to(task.y0.device)
-    ends = torch.as_tensor(first.ends).index_copy(0, members, torch.as_tensor(second.ends))
+    ends = torch.as_tensor(first.ends, device=task.y0.device).index_copy(
+        0, members, torch.as_tensor(second.ends, device=task.y0.device)
+    )
     return Outcome(first.ys.index_copy(0, members, second.ys), report, ends, bool((report[:, 0] == Status.DONE).all()))
 
 

@@ -46,7 +46,7 @@ class _Constant:
 def _scan(tape: Tape, given: Sequence[tuple[int, Any]], start: float, stop: float) -> Array:
     switches: Switches = tape.derived["switches"]
     constants = [(slot, x.tensor if isinstance(x, _Constant) else x) for slot, x in given]
-    constants.append((Y_SLOT, torch.zeros(tape.slots[Y_SLOT].shape, dtype=torch.float64)))
+    constants.append((Y_SLOT, torch.zeros(tape.slots[Y_SLOT].shape, dtype=torch.float64, device="cpu")))
 
     def sides(t: Tensor) -> Tensor:
         values = tape.run([*constants, (T_SLOT, t)], switches.scan_calls, lift=t)
@@ -55,7 +55,7 @@ def _scan(tape: Tape, given: Sequence[tuple[int, Any]], start: float, stop: floa
     width = sum(torch.Size(tape.slots[slot].shape).numel() for call in switches.scan_calls for slot in call.outputs)
     points, most = _FIRST_POINTS, _MOST_ELEMENTS // width
     while True:
-        grid = torch.linspace(start, stop, max(min(points, most), 2), dtype=torch.float64)
+        grid = torch.linspace(start, stop, max(min(points, most), 2), dtype=torch.float64, device="cpu")
         found = torch.vmap(sides)(grid)
         cell, column = (found[1:] != found[:-1]).nonzero().unbind(1)
         if len(cell) > min(_MOST_SWITCHES, len(grid) // 2):
@@ -68,7 +68,7 @@ def _scan(tape: Tape, given: Sequence[tuple[int, Any]], start: float, stop: floa
 def _bisect(sides: Callable[[Tensor], Tensor], low: Tensor, high: Tensor, column: Tensor, side: Tensor) -> Array:
     for _ in range(60 * bool(len(low))):
         middle = (low + high) / 2
-        before = sides(middle)[torch.arange(len(low)), column] == side
+        before = sides(middle)[torch.arange(len(low), device="cpu"), column] == side
         low, high = middle.where(before, low), high.where(before, middle)
     times: Array = np.unique(high.numpy())
     return np.compress(np.diff(times, prepend=-np.inf) > 4 * np.spacing(np.abs(times)), times)

@@ -59,7 +59,7 @@ class Solution:
 
     @cached_property
     def ok(self) -> Tensor:
-        return torch.tensor(self._ok).to(self.ys.device)
+        return torch.tensor(self._ok, device="cpu").to(self.ys.device)
 
     @cached_property
     def mask(self) -> Tensor:

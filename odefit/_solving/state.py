@@ -55,7 +55,7 @@ def flatten(value: Any, name: str, leaves: list[tuple[str, Any]]) -> Builder:
         leaves.append((name, value))
         return next
     if isinstance(value, np.ndarray) and value.dtype == np.bool_:
-        return flatten(torch.tensor(value), name, leaves)
+        return flatten(torch.tensor(value, device="cpu"), name, leaves)
     return lambda given: value  # integers, strings, modules and the like reach f as they are
 
 

@@ -92,3 +92,20 @@ def test_one_host_read_a_step(members, sensitivity):
     rounds = int(torch.as_tensor(solution.stats.steps + solution.stats.rejected).max())
     assert rounds <= traffic.reads <= rounds + 4
     assert traffic.largest <= 7 * (members or 1)
+
+
+@each_device
+def test_under_a_default_device(device):
+    def run():
+        k = torch.tensor([0.5, 900.0]).requires_grad_()
+        doses = [Dose(Batched([[0.1], [0.2, 0.3]]), 1.0, duration=0.1)]
+        f = lambda t, y, k: -k * y + (t > 0.4) + torch.ones(1) * (t % 1 < 0.5)  # noqa: E731
+        ys = solve(f, [1.0], [0, 2, 1], Batched(k), t0=0, doses=doses, rtol=1e-3).ys
+        return ys, gradient(ys.sum(), k)
+
+    expected = run()
+    with torch.device(device):
+        found = run()
+    assert found[0].device.type == device.type
+    for a, b in zip(found, expected, strict=True):
+        close(a, b, rtol=1e-2, atol=1e-5)
