@@ -164,7 +164,7 @@ def extend_trail(
         new["quiet"], new["noise_since_lowest"] = trail["quiet"] + 1, max(noise, trail["noise_since_lowest"])
     new["drift"] = drift = trail["drift"] + size
     # Amid steps that are long for the precision but short for the reach, nothing turns on the exact scales.
-    if drift > 0.5 and not (reach < 0.2 and 0.05 < size < 3 and drift < 8):
+    if drift > 0.5 and not (reach < 0.1 * size and 0.05 < size < 3 and drift < 8):
         magnitude = after.x.abs()
         if size > 3:
             new["floors"] = trail["floors"].maximum(_floor_shares(magnitude.dtype, magnitude.device).mul(magnitude))
