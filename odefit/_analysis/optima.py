@@ -8,10 +8,12 @@ import numpy as np
 
 from .._fitting.objective import LossObjective
 from .._fitting.result import FitResult
+from ..optimizers._optimizer import Status
 from .fitted import Array, host
 from .restart import flat_point, on_device
 
 PROBES = (0.382, 0.8, 0.15)  # uneven, so that evenly spaced minima do not hide the ridges between them
+LEAST_AT_REST = 5  # iterations
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,14 +55,25 @@ class Sorter:
         leaders: list[int] = []
         found: list[int | None] = [None] * len(self.results)
         # A fit that did not converge can join a minimum, but is no evidence of one.
-        for index, result in sorted(enumerate(self.results), key=lambda pair: not pair[1].success):
+        settled = [self._has_settled(result) for result in self.results]
+        for index, result in sorted(enumerate(self.results), key=lambda pair: not settled[pair[0]]):
             if math.isfinite(result.loss):
                 found[index] = next((leader for leader in leaders if self._share(leader, index)), None)
-                if found[index] is None and result.success:
+                if found[index] is None and settled[index]:
                     found[index] = index
                     leaders.append(index)
         order = [leader for leader in dict.fromkeys(found) if leader is not None]
         return [None if leader is None else order.index(leader) for leader in found]
+
+    def _has_settled(self, result: FitResult) -> bool:
+        """A first-order method completes wherever its iterations run out, so its loss must have come to rest too."""
+        if result.status != Status.COMPLETED:
+            return result.success
+        losses = result.history["loss"]
+        if len(losses) < 2 * LEAST_AT_REST:
+            return False
+        last = losses[-max(len(losses) // 20, LEAST_AT_REST) :]
+        return self.agree(min(last), max(last)) and max(last) - min(last) <= 1e-3 * (max(losses) - min(last))
 
     def _share(self, first: int, second: int) -> bool:
         a, b, losses = self.points[first], self.points[second], (self.results[first].loss, self.results[second].loss)

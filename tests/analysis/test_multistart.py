@@ -45,6 +45,15 @@ def test_optima_are_counted_and_drawn_best_first():
     assert "<table>" in search._repr_html_()
 
 
+def test_adam_founds_an_optimum_only_where_it_has_come_to_rest():
+    box = Param(1.0, -1.5, 1.5)
+    for adam in (odefit.optimizers.Adam(0.01), odefit.optimizers.Adam(1e-10)):
+        assert multistart(tilted_wells, box, adam, starts=4, seed=0, max_iter=20).optima == []
+    search = multistart(tilted_wells, box, odefit.optimizers.Adam(0.05), starts=4, seed=0, max_iter=300)
+    left, _, right = sorted(np.roots([4, 0, -4, 0.3]))
+    assert [float(each.params) for each in search.optima] == pytest.approx([left, right], rel=1e-4)
+
+
 def test_a_flat_floor_is_one_optimum_and_an_unfinished_fit_is_none():
     search = multistart(lambda p: Residuals(p.sum(), 1.0), BOX, "lm", starts=6, seed=0)
     assert [each.count for each in search.optima] == [6]
