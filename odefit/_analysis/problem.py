@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from .._fitting.arrays import as_real_tensor
 from .._fitting.residuals import Residuals
@@ -16,6 +16,7 @@ from .band import Band, delta_band
 from .fitted import Fitted
 from .observations import read_observed, read_sigma, read_times, shape_error
 from .problem_plot import plot_fit
+from .restart import as_argument
 
 
 class Problem:
@@ -25,8 +26,9 @@ class Problem:
     transposed. NaN, None and pandas' NA are missing values.
 
     Args:
-        f: `f(t, y, p)`, as for `solve`.
-        y0: The initial state, or a function of `p` that gives it. It holds at `t0`, by default the earliest time.
+        f: `f(t, y, p)`, as for `solve`, or `f(t, y)` if it or `p` is a Module.
+        y0: The initial state, or a function of `p` that gives it. It holds at `t0`, by default the earliest time
+            of each experiment.
         ts: The times, in any order. Replicates repeat a time. `Batched([times_a, times_b])` gives each of several
             experiments its own.
         observed: The measurements, `(times, *columns)`. For several experiments, `(experiments, times, *columns)` or
@@ -64,6 +66,7 @@ class Problem:
         times = read_times(ts)
         table = read_observed(observed, times)
         self._f, self._y0, self._observe = f, y0, observe
+        self._takes_p = _takes_three(f)
         self._times, self._observed = times.values, table.values
         self._experiments = None if table.lengths is None else len(table.lengths)
         self._sigma = None if sigma is None else read_sigma(sigma, table, times.values.shape[-1])
@@ -88,6 +91,7 @@ class Problem:
 
     def __call__(self, p: Any) -> Residuals:
         """The residuals at the parameters `p`."""
+        p = as_argument(p)
         return self._residuals(self._states(p, self._times), p, self._observed)
 
     def predict(self, p: Any, ts: Any = None) -> Tensor:
@@ -100,6 +104,7 @@ class Problem:
         if isinstance(p, FitResult):
             with Fitted(self, p) as fitted, torch.no_grad():
                 return self.predict(fitted.argument(), ts)
+        p = as_argument(p)
         return self._measure(self._states(p, self._times if ts is None else read_times(ts).values), p)
 
     def band(self, result: FitResult, ts: Any = None, *, level: float = 0.95, noise: bool = False) -> Band:
@@ -127,6 +132,8 @@ class Problem:
     def plot(self, result: Any, *, level: float | None = None) -> Any:
         """Draw the data and the fitted curve above the residuals, a panel for each column. Returns the figure.
 
+        If `observe` is tied to the times of the data, as differences are, the curve is drawn through those alone.
+
         Args:
             result: A `FitResult`, or parameters such as a starting guess.
             level: If given, the curve's band at this level is shaded.
@@ -140,7 +147,10 @@ class Problem:
     def _arguments(self, p: Any) -> dict[str, Any]:
         """All that `solve` needs at `p`, but for `f` and the times."""
         given = {"y0": self._y0, **self._options}
-        return {"params": p} | {name: value(p) if callable(value) else value for name, value in given.items()}
+        own = not self._takes_p and (isinstance(self._f, nn.Module) or isinstance(p, nn.Module))
+        return {"params": None if own else p} | {
+            name: value(p) if callable(value) else value for name, value in given.items()
+        }
 
     def _states(self, p: Any, times: Tensor) -> Tensor:
         solution = solve(self._f, ts=batched_if(times, times.dim() == 2), **self._arguments(p))
@@ -181,6 +191,16 @@ class Problem:
 
 def batched_if(values: Tensor, condition: bool) -> Any:
     return Batched(values) if condition else values
+
+
+def _takes_three(f: Callable[..., Any]) -> bool:
+    try:
+        inspect.signature(f.forward if isinstance(f, nn.Module) else f).bind(None, None, None)
+    except TypeError:
+        return False
+    except ValueError:  # it has no signature to read
+        pass
+    return True
 
 
 def _labels(frame: Any) -> list[str]:

@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 
 from .._fitting.display import pyplot
-from .._fitting.layout import Layout, entry_name
+from .._fitting.layout import entry_name
 from .._fitting.result import FitResult
 from .._inputs import Batched
 from .fitted import Fitted
+from .restart import as_argument
 
 if TYPE_CHECKING:
     from .problem import Problem
@@ -28,7 +29,7 @@ def plot_fit(problem: "Problem", result: Any, level: float | None) -> Any:
     if level is not None and not is_result:
         raise TypeError(f"level={level} needs a FitResult, not a {type(result).__name__}. Fit first, or leave it out.")
     with Fitted(problem, result) if is_result else nullcontext() as fitted, torch.no_grad():
-        p = _as_tensors(result) if fitted is None else fitted.argument()
+        p = as_argument(result, detach=True) if fitted is None else fitted.argument()
         _, t0, several = problem._outline(p)
         columns = problem._observed.shape[1 + several :]
         if columns.numel() > MOST_PANELS:
@@ -40,7 +41,9 @@ def plot_fit(problem: "Problem", result: Any, level: float | None) -> Any:
         first, last = torch.minimum(times.amin(1), t0)[:, None], torch.maximum(times.amax(1), t0)[:, None]
         grid = first.lerp(last, torch.linspace(0, 1, CURVE_POINTS, dtype=torch.float64))
         grid = torch.cat([grid, times], dim=1).sort().values  # sampling is densest where the curve is fastest
-        dense = Batched(grid) if several else grid[0]
+        dense: Any = Batched(grid) if several else grid[0]
+        if not _is_pointwise(problem, p, grid, times, several):
+            grid, dense = times, None
         curves, residuals = [problem.predict(p, dense)], -problem(p).vector
     if level is not None:
         band = problem.band(result, dense, level=level)
@@ -58,10 +61,11 @@ def plot_fit(problem: "Problem", result: Any, level: float | None) -> Any:
     for column, (above, below) in enumerate(panels):
         for member in range(len(t0)):
             colour, at = f"C{member % 10}", times[member].numpy()
-            curve, *limits = (by_column(each)[column, member] for each in curves)
-            above.plot(grid[member].numpy(), curve, color=colour, label=f"experiment {member}")
+            along, order = (each.numpy() for each in grid[member].sort(stable=True))
+            curve, *limits = (by_column(each)[column, member, order] for each in curves)
+            above.plot(along, curve, color=colour, label=f"experiment {member}")
             if limits:
-                above.fill_between(grid[member].numpy(), *limits, color=colour, alpha=0.2, linewidth=0)
+                above.fill_between(along, *limits, color=colour, alpha=0.2, linewidth=0)
             style = {"marker": "o", "markersize": 3.5, "linestyle": "none", "color": colour if several else "black"}
             bars = None if sigma is None else np.abs(sigma[column, member])
             above.errorbar(at, observed[column, member], bars, elinewidth=0.6, **style)
@@ -75,9 +79,19 @@ def plot_fit(problem: "Problem", result: Any, level: float | None) -> Any:
     return figure
 
 
-def _as_tensors(params: Any) -> Any:
-    layout = Layout(params)
-    return layout.bind(layout.flatten([leaf.start for leaf in layout.free]), False)[0]
+def _is_pointwise(problem: "Problem", p: Any, grid: Tensor, times: Tensor, several: bool) -> bool:
+    """Whether `observe` has a value between the data's times, which differences or a factor for each row lack."""
+    if problem._observe is None:
+        return True
+    states, rows = problem._states(p, grid if several else grid[0]), torch.searchsorted(grid, times.contiguous())
+    at_data = (torch.arange(len(rows))[:, None], rows) if several else rows[0]
+    expected = problem._measure(states[at_data], p)
+    try:
+        found = problem._measure(states, p)[at_data]
+    except (RuntimeError, ValueError, IndexError):
+        return False
+    rounding = 1e-5 * float(expected.nan_to_num(0.0, 0.0, 0.0).abs().max())
+    return found.shape == expected.shape and torch.allclose(found, expected, 0.0, rounding, equal_nan=True)
 
 
 def _panels(count: int) -> tuple[Any, list[tuple[Any, Any]]]:

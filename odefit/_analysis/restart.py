@@ -1,12 +1,13 @@
 """Fits that begin at a chosen point of the flat parameters."""
 
 import copy
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
+from torch import Tensor, nn
 
 from .._fitting.fit import fit
 from .._fitting.layout import Layout, Leaf
@@ -36,6 +37,32 @@ def params_at(layout: Layout, x: Tensor) -> Any:
         return Param(values[leaf], spec.lower, spec.upper, spec.scale, spec.fixed)
 
     return layout.rebuild(start)
+
+
+def as_argument(params: Any, detach: bool = False) -> Any:
+    """`params` as `fit` would hand them to a loss.
+
+    Unless `detach`, those that hold a tensor or a Module and no `Param` pass as they are, and so keep their graph.
+    """
+    leaves = list(_leaves(params))
+    has_param = any(isinstance(leaf, Param) for leaf in leaves)
+    if not (detach or has_param) and any(isinstance(leaf, Tensor | nn.Module) for leaf in leaves):
+        return params
+    try:
+        layout = Layout(params)
+    except (TypeError, ValueError):  # None, Batched or text: the model may know what to do with them
+        if has_param:
+            raise
+        return params
+    return layout.bind(layout.flatten([leaf.start for leaf in layout.free]), False)[0]
+
+
+def _leaves(node: Any) -> Iterator[Any]:
+    if isinstance(node, Mapping | list | tuple):
+        for child in node.values() if isinstance(node, Mapping) else node:
+            yield from _leaves(child)
+    else:
+        yield node
 
 
 def on_device(point: NDArray[np.float64], layout: Layout) -> Tensor:

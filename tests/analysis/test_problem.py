@@ -161,6 +161,47 @@ def test_plot_draws_data_curve_and_residuals():
     np.testing.assert_allclose(guess.get_ydata(), 2 * np.exp(-guess.get_xdata()), rtol=1e-5)
 
 
+@pytest.mark.parametrize(
+    ("observe", "expected"),
+    [
+        (lambda ys, p: ys.diff(prepend=ys[:1]), np.diff(CURVE, prepend=2.0)),
+        (lambda ys, p: ys * tensor(TS), CURVE * TS),
+    ],
+)
+def test_plot_keeps_to_the_times_of_the_data_if_observe_is_tied_to_them(observe, expected):
+    problem = Problem(decay, 2.0, TS, noisy(expected, 1e-6), observe=observe)
+    curve = problem.plot(odefit.fit(problem, P, "lm"), level=0.9).axes[0].lines[0]
+    np.testing.assert_allclose(curve.get_xydata().T, [TS, expected], atol=1e-4)
+
+
+def test_plot_draws_a_pointwise_observation_between_the_data():
+    problem = Problem(decay, Batched([2.0, 4.0]), TS, [CURVE**2, 4 * CURVE**2], observe=lambda ys, p: ys**2)
+    ts, curve = problem.plot(P).axes[0].lines[0].get_data()
+    assert len(ts) > 100
+    np.testing.assert_allclose(curve, 4 * np.exp(-ts), rtol=1e-5)
+
+
+@pytest.mark.parametrize("start", [{"k": 0.5, "log_a": 0.0}, {"k": Param(0.5, scale="log"), "log_a": tensor(0.0)}])
+def test_a_start_is_read_as_fit_reads_it(start):
+    problem = Problem(decay, lambda p: 2 * torch.exp(p["log_a"]), TS, CURVE + 1)
+    np.testing.assert_allclose(problem.predict(start), CURVE, rtol=1e-6)
+    assert float(problem(start).value) == pytest.approx(len(TS), rel=1e-6)
+
+
+def test_a_module_of_time_and_state_is_its_own_parameters():
+    class Decay(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.k = torch.nn.Parameter(tensor(2.0))
+
+        def forward(self, t, y):
+            return -self.k * y
+
+    model = Decay()
+    result = odefit.fit_shooting(Problem(model, 2.0, TS, CURVE), model)
+    assert float(result.params["k"]) == pytest.approx(0.5, rel=1e-5)
+
+
 def test_plot_draws_each_experiment_over_its_own_times():
     problem = Problem(decay, Batched([2.0, 4.0]), Batched([TS, TS[:3]]), [CURVE, 2 * CURVE[:3]])
     curves = [line for line in problem.plot(P).axes[0].lines if line.get_linestyle() == "-"]
