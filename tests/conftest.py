@@ -1,4 +1,11 @@
+import os
+
+import torch
 from hypothesis import HealthCheck, settings
+
+# One thread, here and in child processes: rounding then agrees between them, and a busy machine does not stall.
+os.environ["OMP_NUM_THREADS"] = os.environ["MKL_NUM_THREADS"] = "1"
+torch.set_num_threads(1)
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=25, suppress_health_check=list(HealthCheck)
