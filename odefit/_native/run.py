@@ -5,7 +5,6 @@ runs in *slices* of a bounded number of steps, between which Python can take Ctr
 """
 
 import array
-import ctypes
 import math
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -16,7 +15,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from .._checkpoints import Checkpoints
@@ -25,6 +23,7 @@ from .._methods.shadow import Precision, pattern
 from .._task import STORAGE_BYTES, Outcome, Task, Tolerances
 from .adjoint import AdjointSweep, TangentSweep
 from .kernel import Compiled
+from .memory import Records, Workspace, address_of
 from .program import Program, program_for
 
 _CPU = torch.device("cpu")
@@ -36,38 +35,11 @@ _MOST_COPIED = 2**16  # elements of a constant that is copied, in case NumPy cha
 _OUTPUTS = Progress._fields.index("outputs")
 _NUMPY = {torch.float32: np.float32, torch.float64: np.float64}
 
-Slice = tuple[Tensor, int]  # a tape, and how many records it holds
-
-
-def _memory(size: int) -> Tensor:
-    return torch.empty(size, dtype=torch.uint8, device=_CPU)
-
-
-def _address(values: NDArray[Any]) -> int:
-    return ctypes.addressof(ctypes.c_char.from_buffer(values.data)) if values.size else 0
-
-
-class _Workspace:
-    """A kernel's state, at first zero, and its scratch memory."""
-
-    def __init__(self, kernel: Compiled) -> None:
-        self.size = kernel.state_bytes
-        self._memory = _memory(-(-self.size // 64) * 64 + kernel.scratch_bytes)
-        self.state = self._memory.data_ptr()
-        self.scratch = self.state + -(-self.size // 64) * 64
-        ctypes.memset(self.state, 0, self.size)
-
-    def save(self) -> bytes:
-        return ctypes.string_at(self.state, self.size)
-
-    def load(self, state: bytes) -> None:
-        ctypes.memmove(self.state, state, self.size)
-
 
 @dataclass(slots=True)
 class _Job:
     place: dict[str, float]  # its number, its first member and the one after its last
-    slices: list[Slice]  # the first slices' tapes
+    slices: list[Records]  # the first slices' tapes
     checkpoints: Checkpoints[bytes] | None = None  # the kernel's state before the later ones
 
 
@@ -95,8 +67,8 @@ class _Setup:
             **Precision.of(program.shape.method, tolerances.rtol, torch.finfo(dtype).eps)._asdict(),
             **dict.fromkeys(("writes", "ys", "ends", "shared_stride", *(name + "_stride" for name in _NAMES)), 0),
             "own_stride": 1,
-            "atol": _address(self._atol),
-            "pattern": _address(self._pattern),
+            "atol": address_of(self._atol),
+            "pattern": address_of(self._pattern),
             "rtol": tolerances.rtol,
         }
 
@@ -122,7 +94,7 @@ class NativeRun:
                 if not x.requires_grad and x.numel() <= _MOST_COPIED:
                     self._tensors[i] = x.to(_CPU, dtype, copy=True, memory_format=torch.contiguous_format)
         self._settings = settings = setup.settings | self._addresses(self._tensors, "")
-        settings["numbers"], settings["report"] = self._numbers.buffer_info()[0], _address(self._report)
+        settings["numbers"], settings["report"] = self._numbers.buffer_info()[0], address_of(self._report)
         settings["outputs"], settings["first_output"] = task.outputs, task.clock.shape[1] - task.outputs
         settings["shadowed"], settings["reseeds"] = task.shadowed, task.table is not None and task.reseeds
         if task.members:
@@ -164,29 +136,28 @@ class NativeRun:
                 self._stopped = True
                 raise
 
-    def _call(self, kernel: Compiled, header: bytes, memory: _Workspace, tape: Tensor | None, count: int) -> int:
+    def _call(self, kernel: Compiled, header: bytes, memory: Workspace, tape: Records | None, count: int) -> int:
         if self._stopped:
             raise KeyboardInterrupt
-        address = None if tape is None else tape.data_ptr()
+        address = None if tape is None else tape.address
         result: int = kernel.function(header, memory.state, memory.scratch, address, count)
         return result
 
     def _slice_length(self, index: int) -> int:
-        """The first tapes are small, since most solves are short."""
         program, checkpoints = self._program, self.task.checkpoints
-        tape_bytes = program.shape.lanes * 2**16 << 2 * min(index, 2)
-        longest = min(_SLICE_WORK / program.step_work, tape_bytes / self._forward.record_bytes)
+        room = 2**16 if index == 0 and program.shape.lanes == 1 else 2**19  # bytes; most solves are short
+        longest = min(_SLICE_WORK / program.step_work, max(room / self._forward.record_bytes, 16))
         return max(int(longest if checkpoints is None else min(longest, max(checkpoints, 16))), 1)
 
     def forward(self, keep: bool) -> Outcome:
         task, kernel = self.task, self._forward
         ys = torch.empty(task.output_shape, dtype=task.y0.dtype, device=_CPU)
         ends = np.empty((self._members, task.size), dtype=_NUMPY[ys.dtype])
-        settings = {**self._settings, "writes": 1, "ys": ys.data_ptr(), "ends": _address(ends)}
+        settings = {**self._settings, "writes": 1, "ys": ys.data_ptr(), "ends": address_of(ends)}
         room = STORAGE_BYTES // len(self._jobs) if task.checkpoints is None else task.checkpoints * kernel.record_bytes
 
         def solve(job: _Job) -> None:
-            header, memory, left = kernel.header(settings | job.place), _Workspace(kernel), room
+            header, memory, left = kernel.header(settings | job.place), Workspace(kernel), room
             index = records = 0
             while records >= 0:
                 length, tape = self._slice_length(index), None
@@ -196,13 +167,14 @@ class NativeRun:
                     and job.checkpoints is None
                     and (left >= length * kernel.record_bytes or not index)
                 ):
-                    tape, left = _memory(length * kernel.record_bytes), left - length * kernel.record_bytes
+                    tape, left = Records(length * kernel.record_bytes), left - length * kernel.record_bytes
                 elif keep:
                     job.checkpoints = job.checkpoints or Checkpoints(room // kernel.state_bytes)
                     job.checkpoints.offer(memory.save)
                 records, index = self._call(kernel, header, memory, tape, length), index + 1
                 if tape is not None:
-                    job.slices.append((tape, max(records, ~records)))
+                    tape.count = max(records, ~records)
+                    job.slices.append(tape)
 
         self._each_job(solve)
         statuses = self._report[:, 0]
@@ -212,20 +184,21 @@ class NativeRun:
             ys.numpy().reshape(self._members, task.outputs, -1)[unwritten] = np.nan
         return Outcome(ys, self._report, ends, complete)
 
-    def _slices(self, job: _Job, reverse: bool) -> Iterable[Slice]:
+    def _slices(self, job: _Job, reverse: bool) -> Iterable[Records]:
         """A job's tapes. Those that were not kept are made again, by the same steps from a checkpoint."""
         if job.checkpoints is None:
             return reversed(job.slices) if reverse else job.slices
         kernel, checkpoints = self._forward, job.checkpoints
-        header, memory = kernel.header(self._settings | job.place), _Workspace(kernel)
+        header, memory = kernel.header(self._settings | job.place), Workspace(kernel)
 
-        def redo(index: int, state: bytes | None, keep: bool = True) -> Slice:
+        def redo(index: int, state: bytes | None, keep: bool = True) -> Records:
             length = self._slice_length(len(job.slices) + index)
-            tape = _memory(length * kernel.record_bytes * keep)
+            tape = Records(length * kernel.record_bytes * keep)
             if state is not None:
                 memory.load(state)
             records = self._call(kernel, header, memory, tape if keep else None, length)
-            return tape, max(records, ~records)
+            tape.count = max(records, ~records)
+            return tape
 
         def advance(index: int, state: bytes) -> bytes:
             redo(index, state, keep=False)
@@ -247,12 +220,12 @@ class NativeRun:
         for name, own, size, _ in groups:
             rows = self._members if own else len(self._jobs) * program.shape.lanes
             sums.append(np.zeros((rows, size), np.float64 if name == "clock" else _NUMPY[cotangent.dtype]))
-            settings[name + "_gradient"], settings[name + "_size"] = _address(sums[-1]), size
+            settings[name + "_gradient"], settings[name + "_size"] = address_of(sums[-1]), size
 
         def pull_back(job: _Job) -> None:
-            header, memory = kernel.header(settings | job.place), _Workspace(kernel)
-            for tape, records in self._slices(job, reverse=True):
-                self._call(kernel, header, memory, tape, records)
+            header, memory = kernel.header(settings | job.place), Workspace(kernel)
+            for tape in self._slices(job, reverse=True):
+                self._call(kernel, header, memory, tape, tape.count)
 
         self._each_job(pull_back)
         gradients: list[Tensor | None] = [None] * len(needs)
@@ -278,11 +251,11 @@ class NativeRun:
             width = 1 if job.checkpoints is None else 16  # directions that share one recomputation
             for start in range(0, len(settings), width):
                 sweeps = [
-                    (kernel.header(each | job.place), _Workspace(kernel)) for each in settings[start : start + width]
+                    (kernel.header(each | job.place), Workspace(kernel)) for each in settings[start : start + width]
                 ]
-                for tape, records in self._slices(job, reverse=False):
+                for tape in self._slices(job, reverse=False):
                     for header, memory in sweeps:
-                        self._call(kernel, header, memory, tape, records)
+                        self._call(kernel, header, memory, tape, tape.count)
 
         self._each_job(push_forward)
         return results
