@@ -19,7 +19,7 @@ from ._recording.field import Field
 ORIGIN, DIRECTION, END, LAST_SEGMENT, FIRST_KNOT = range(5)
 # Columns of the event table: the times between which f is evaluated, and the segment's own number. After these come
 # the coefficients of signals, then the infusion rates, if there are any.
-EARLIEST, LATEST, POSITION, FIRST_SIGNAL = range(4)
+EARLIEST, LATEST, POSITION = range(3)
 # The memory that stored steps may take before an adjoint turns to checkpoints by itself.
 STORAGE_BYTES = 256 * 2**20
 

@@ -74,8 +74,10 @@ def _solve_for_roots(field: Field, tape: Tape, timeline: Timeline, adaptive: boo
     templates = [x for c in switches.crossings for x in c[1:3]] + [x for s in switches.samplings for x in s[2:]]
     used = {*templates, *(slot for call in switches.calls for slot in operand_slots(call))}
     chosen = [i for i, slot in enumerate(tape.inputs) if slot in used]
-    tensors = [x if field.member is None or x.shape == tape.slots[tape.inputs[i]].shape else x[field.member]
-               for i in chosen for x in [field.inputs[i]]]  # fmt: skip
+    tensors = [field.inputs[i] for i in chosen]
+    if field.member is not None:  # a Batched signal still holds every member
+        shapes = [tape.slots[tape.inputs[i]].shape for i in chosen]
+        tensors = [x if x.shape == shape else x[field.member] for x, shape in zip(tensors, shapes, strict=True)]
     tensors = [to_tensor(x, "f", torch.float64 if x.is_floating_point() else x.dtype, _CPU) for x in tensors]
     eps = max([_EPS64, *(torch.finfo(x.dtype).eps for i in chosen if (x := field.inputs[i]).is_floating_point())])
     reach = 2.0 ** math.ceil(math.log2(timeline.farthest + 1))
@@ -104,12 +106,13 @@ def _solve_for_roots(field: Field, tape: Tape, timeline: Timeline, adaptive: boo
 def _explore(start: Start, timeline: Timeline, eps: float, adaptive: bool) -> list[Roots]:
     """The switches of an f without a tape. Each branch may hold more, so f is recorded again after each."""
     origin, direction, horizon = (float(x[0, 0]) for x in (timeline.origin, timeline.direction, timeline.horizon))
-    found: dict[bytes, Roots] = {}
+    found: dict[tuple[bytes, bool], Roots] = {}
     field, visited, waiting = start.field, {0.0}, set[float]()
     for _ in range(_MOST_RECORDINGS):
         tape = make_tape(field.recorder, None)
         for roots in _find_roots(replace(field, inputs=field.recorder.inputs), tape, timeline, adaptive):
-            found.setdefault(roots.times.values.tobytes(), roots._replace(decides=False, signal=None))
+            key = roots.times.values.tobytes(), roots.times.tracked is None
+            found.setdefault(key, roots._replace(decides=False, signal=None))
             if roots.decides:
                 after = (roots.times.values.ravel() - origin) * direction + 16 * eps * (abs(origin) + horizon)
                 waiting.update(after[(after > 0) & (after < horizon)].tolist())

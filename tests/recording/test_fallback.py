@@ -256,3 +256,9 @@ def test_torch_func_inside_f():
     k = leaf(0.5)
     f = lambda t, y: -torch.func.grad(lambda y: k * (y * y).sum() / 2)(y)  # noqa: E731
     close(gradient(solve(f, [1.0], [0, 1], engine="torch", sensitivity="adjoint").ys[-1, 0], k), -math.exp(-0.5))
+
+
+@pytest.mark.parametrize(("width", "batch", "engine"), [(50, 1, "native"), (32, 32, "native"), (256, 256, "torch")])
+def test_small_networks_are_compiled_and_large_ones_are_not(width, batch, engine):
+    net = torch.nn.Sequential(torch.nn.Linear(64, width), torch.nn.Tanh(), torch.nn.Linear(width, 64))
+    assert solve(lambda t, y: net(y), torch.ones(batch, 64), [0, 0.1]).stats.engine == engine

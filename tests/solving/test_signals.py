@@ -103,3 +103,14 @@ def test_a_signal_inside_an_f_without_a_tape():
 def test_bad_signals_are_named(arguments, words):
     with pytest.raises(ValueError, match=words):
         Signal(*arguments)
+
+
+@pytest.mark.parametrize("sensitivity", ["backprop", "adjoint"])
+def test_a_batched_signal_inside_an_f_without_a_tape(sensitivity):
+    values = leaf([[1.0, 2.0], [3.0, 5.0]])
+    signal = Signal([0.0, 1.0], Batched(values))
+    ends = solve(lambda t, y: signal(t) if y < 99 else y, 0.0, [0, 1], engine="torch", sensitivity=sensitivity).ys[
+        :, -1
+    ]
+    close(ends, [1.5, 4.0])
+    close(gradient(ends.sum(), values), 0.5)
