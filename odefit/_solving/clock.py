@@ -19,7 +19,7 @@ _CPU = torch.device("cpu")
 _PLAIN = (torch.float64, torch.float32, torch.int64)
 _MOST_REMEMBERED = 4096
 _ULPS = 3  # times this close, in their own dtype, coincide
-_EPS32, _EPS64 = 2.0**-23, 2.0**-52
+_EPS32, EPS64 = 2.0**-23, 2.0**-52
 
 
 class Times(NamedTuple):
@@ -49,12 +49,12 @@ def read_rows(value: Any, name: str, scalar: bool | None = None) -> Times:
             tensor.detach().numpy().copy(),
             tensor if tensor.requires_grad and torch.is_grad_enabled() else None,
         )
-        eps = max((torch.finfo(x.dtype).eps for x in tensors if x.is_floating_point()), default=_EPS64)
+        eps = max((torch.finfo(x.dtype).eps for x in tensors if x.is_floating_point()), default=EPS64)
         if batched and not tensors and any(getattr(x, "dtype", None) == np.float32 for x in (raw, next(iter(raw)))):
             eps = _EPS32
     else:
         given = to_array(value, name)
-        values, eps = given.astype(np.float64, copy=False), _EPS32 if given.dtype == np.float32 else _EPS64
+        values, eps = given.astype(np.float64, copy=False), _EPS32 if given.dtype == np.float32 else EPS64
     axes = values.ndim - batched
     if scalar and axes == 1 and values.shape[-1] == 1:
         axes = 0
@@ -198,7 +198,7 @@ def place_events(timeline: Timeline, events: Sequence[Times]) -> Knots:
     distances = (times - timeline.origin) * timeline.direction
 
     marks = np.concatenate([np.zeros_like(timeline.horizon), timeline.outputs], axis=1)
-    slack = _ULPS * (eps * np.abs(np.where(np.isfinite(times), times, 0.0)) + _EPS64 * np.abs(timeline.origin))
+    slack = _ULPS * (eps * np.abs(np.where(np.isfinite(times), times, 0.0)) + EPS64 * np.abs(timeline.origin))
     found = torch.searchsorted(
         torch.from_numpy(marks if len(marks) > 1 else marks[0]).contiguous(),
         torch.from_numpy(distances - slack).contiguous(),

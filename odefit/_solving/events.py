@@ -15,7 +15,7 @@ from .._recording.switches import Sampling, evaluate, find_switches, is_tabled, 
 from .._recording.tape import Tape, operand_slots
 from .._signal import pieces
 from .._task import POSITION
-from .clock import Array, Knots, Timeline, Times, join, make_clock, place_events, read_rows
+from .clock import EPS64, Array, Knots, Timeline, Times, join, make_clock, place_events, read_rows
 from .doses import dose_tables, read_dose
 from .scanning import scan
 from .state import Start
@@ -24,7 +24,6 @@ _CPU = torch.device("cpu")
 _MOST_ENTRIES = 2**28
 _MOST_RECORDINGS = 200
 _MOST_CENTRES = 16  # more are a layer of a network
-_EPS64 = 2.0**-52
 
 
 class Events(NamedTuple):
@@ -65,7 +64,7 @@ def _find_roots(field: Field, tape: Tape, timeline: Timeline, adaptive: bool) ->
     if switches.scanned:
         span = (float(extreme(np.append(timeline.origin, timeline.ends))) for extreme in (np.min, np.max))
         times = scan(field, tape, switches, *span)[None]
-        roots.append(Roots(Times(times, None, _EPS64), np.ones_like(times), -times, times.shape[1:]))
+        roots.append(Roots(Times(times, None, EPS64), np.ones_like(times), -times, times.shape[1:]))
     return roots
 
 
@@ -79,7 +78,7 @@ def _solve_for_roots(field: Field, tape: Tape, timeline: Timeline, adaptive: boo
         shapes = [tape.slots[tape.inputs[i]].shape for i in chosen]
         tensors = [x if x.shape == shape else x[field.member] for x, shape in zip(tensors, shapes, strict=True)]
     tensors = [to_tensor(x, "f", torch.float64 if x.is_floating_point() else x.dtype, _CPU) for x in tensors]
-    eps = max([_EPS64, *(torch.finfo(x.dtype).eps for i in chosen if (x := field.inputs[i]).is_floating_point())])
+    eps = max([EPS64, *(torch.finfo(x.dtype).eps for i in chosen if (x := field.inputs[i]).is_floating_point())])
     reach = 2.0 ** math.ceil(math.log2(timeline.farthest + 1))
 
     def one(*given: Tensor) -> list[Tensor]:
