@@ -15,7 +15,10 @@ def to_array(value: Any, name: str) -> NDArray[Any]:
         array = np.asarray(value)
         if array.dtype.kind not in "fiubO" or value is None:
             raise TypeError(f"its dtype is {array.dtype}")
-        return np.array(array, dtype=array.dtype if array.dtype == np.float32 else np.float64, order="C")
+        array = np.array(array, dtype=array.dtype if array.dtype == np.float32 else np.float64, order="C")
+        if isinstance(value, np.ma.MaskedArray):  # its hidden entries hold arbitrary numbers
+            array[np.ma.getmaskarray(value)] = np.nan
+        return array
     except (TypeError, ValueError) as error:
         raise TypeError(
             f"{name} must be a tensor, an array or a regular list of real numbers, got {value!r:.80} ({error})."

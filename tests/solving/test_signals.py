@@ -96,6 +96,7 @@ def test_a_signal_inside_an_f_without_a_tape():
         (([0, 1], [1, 2], "spline"), "Unknown kind 'spline'"),
         (([0, 1, 1], [1, 2, 3]), "increase strictly, but 1 follows 1"),
         (([0, 1], [1, 2, 3]), r"shape \(2,\) and its values \(3,\)"),
+        (([0, 1], np.ma.array([1, 2], mask=[0, 1])), "values contain NaN"),
         (([0, 1], [1, np.nan]), "values contain NaN"),
         (([0, 1], Batched([[1, 2], [3]])), "same length"),
     ],
