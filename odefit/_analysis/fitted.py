@@ -17,9 +17,9 @@ from .._fitting.batches import Batches, check_data
 from .._fitting.layout import Layout
 from .._fitting.objective import MAX_JACOBIAN
 from .._fitting.param import Param
-from .._fitting.randomness import Randomness
 from .._fitting.residuals import Residuals
 from .._fitting.result import FitResult
+from .._randomness import Randomness
 from .restart import flat_point, on_device
 
 Array = NDArray[np.float64]
@@ -59,7 +59,7 @@ class Fitted:
         self.lower = np.where(logarithmic, np.maximum(lower, 0.0), lower)[self.entries]
         self.upper = upper[self.entries]
         self.eps = layout.eps
-        self._randomness = Randomness(layout.device, data)
+        self._randomness = Randomness.of_fit(layout.device, data)
         self._random_state = self._randomness.get()
         self._batches = None if data is None else Batches(data, self._randomness)
 

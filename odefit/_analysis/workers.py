@@ -16,9 +16,9 @@ import torch
 
 from .._fitting.fit import fit
 from .._fitting.layout import Layout
-from .._fitting.randomness import Randomness
 from .._fitting.result import FitResult
 from .._fitting.stages import OptimizerSpec
+from .._randomness import Randomness
 from .fitted import Array
 from .restart import on_device, params_at
 
@@ -40,7 +40,7 @@ class Job:
         layout = Layout(self.params)
         with layout.preserved(), ExitStack() as stack:
             if seed is not None:
-                randomness = Randomness(layout.device, self.options.get("data"))
+                randomness = Randomness.of_fit(layout.device, self.options.get("data"))
                 stack.enter_context(randomness.replaying(randomness.get()))
                 for reseed in (random.seed, np.random.seed, torch.manual_seed):
                     reseed(seed)

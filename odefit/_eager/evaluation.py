@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from .._inputs import tensors_in
-from .._recording.field import RandomState, check_result, needed_flags, origins, refuse_cuts, watch
+from .._randomness import RandomState
+from .._recording.field import check_result, needed_flags, origins, refuse_cuts, watch
 from .._recording.recorder import Recorder
 from .._recording.tape import GRADIENT, T_SLOT, Y_SLOT, Tape, assemble, fill
 from .._task import Task

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from .._methods.steps import Step, mean_slope, take_step
-from .._recording.field import RandomState
+from .._randomness import RandomState
 from .._task import DIRECTION, END, FIRST_KNOT, ORIGIN, Task
 from .evaluation import Evaluator
 from .system import System, moved

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from .randomness import Randomness
+from .._randomness import Randomness
 
 Batch = tuple[Any, ...]
 _END = object()

@@ -10,12 +10,12 @@ from typing import Any
 
 import numpy as np
 
+from .._randomness import Randomness
 from ..optimizers._optimizer import Status
 from .display import html_table, pyplot, scale_loss_axis, seconds, text_table
 from .driver import parameter_fields, stage_names
 from .fit import fit
 from .layout import Layout
-from .randomness import Randomness
 from .result import FitResult, History
 from .stages import OptimizerSpec, resolve_stages
 
@@ -97,7 +97,7 @@ def compare(
     if fit_options.get("checkpoint") is not None:
         raise ValueError("compare takes no checkpoint, as its fits would share the file. Save each result instead.")
     layout = Layout(params)
-    randomness = Randomness(layout.device, fit_options.get("data"))
+    randomness = Randomness.of_fit(layout.device, fit_options.get("data"))
     random_state = randomness.get()
 
     def run(optimizer: OptimizerSpec, **options: Any) -> FitResult:

@@ -14,12 +14,12 @@ import torch
 from torch import Tensor
 
 from .._errors import FitError, SolveError, warn
+from .._randomness import Randomness
 from ..optimizers._objective import SHORT, Need, Objective, Point
 from ..optimizers._optimizer import Finished, Status
 from . import jacobian
 from .batches import Batch, Batches
 from .layout import Layout, summarize
-from .randomness import Randomness
 from .residuals import Residuals
 
 MAX_JACOBIAN = 100_000_000  # entries; the factorisation holds a few copies of 0.8 GB each
@@ -76,7 +76,7 @@ class LossObjective(Objective):
         self.loss, self.layout = loss, layout
         self.box, self.logarithmic, self.eps = layout.box, layout.logarithmic, layout.eps
         self.shapes = [leaf.start.shape for leaf in layout.free]
-        self.randomness = Randomness(layout.device, data)
+        self.randomness = Randomness.of_fit(layout.device, data)
         self.batches = None if data is None else Batches(data, self.randomness)
         self.minibatch = False
         self.derivative_free = False  # if so, the loss gets tensors that it may hand to NumPy

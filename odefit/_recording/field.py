@@ -1,8 +1,7 @@
 """A user's `f` with everything that it reads, as found by recording it once at the start of a solve."""
 
-import contextlib
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -213,34 +212,3 @@ def refuse_cuts(cuts: Sequence[tuple[int, Site]], needed: int) -> None:
 def needed_flags(wanted: bool, timed: bool) -> int:
     """Which of f's arguments a gradient passes through."""
     return GRADIENT | STATE * wanted | TIME * timed
-
-
-class RandomState:
-    """The state of every generator that f may draw from."""
-
-    def __init__(self, device: torch.device, generators: Sequence[torch.Generator] = ()) -> None:
-        self._device = device
-        self._module = getattr(torch, device.type) if device.type in ("cuda", "mps", "xpu") else None
-        self._generators = [torch.default_generator, *generators]
-        self._states = [generator.get_state() for generator in self._generators]
-        if self._module:
-            self._states.append(self._module.get_rng_state(device))
-
-    def restore(self) -> None:
-        for generator, state in zip(self._generators, self._states, strict=False):
-            generator.set_state(state)
-        if self._module:
-            self._module.set_rng_state(self._states[-1], self._device)
-
-    def matches(self, other: "RandomState") -> bool:
-        return len(self._states) == len(other._states) and all(map(torch.equal, self._states, other._states))
-
-    @contextlib.contextmanager
-    def revisited(self) -> Iterator[None]:
-        """Draw from this state inside the block, and leave the present one as it is."""
-        present = RandomState(self._device, self._generators[1:])
-        self.restore()
-        try:
-            yield
-        finally:
-            present.restore()

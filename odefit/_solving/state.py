@@ -12,7 +12,8 @@ from torch import Tensor
 
 from .._errors import UnusableValue
 from .._inputs import Batched, tensors_in, to_tensor
-from .._recording.field import NUMPY_REMEDY, Field, Model, RandomState, record
+from .._randomness import RandomState
+from .._recording.field import NUMPY_REMEDY, Field, Model, record
 from .._recording.ledger import Captured
 
 _CPU = torch.device("cpu")
