@@ -5,6 +5,7 @@ import math
 import numpy as np
 import pytest
 import torch
+from scipy.integrate import quad
 
 from odefit import Batched, Dose, Signal, solve
 from tests.problems import close, differences, double, each_engine, each_mode, gradient, leaf, predation, scipy_solution
@@ -136,6 +137,41 @@ def test_a_large_state_at_rest():
         1.0,
         rtol=1e-5,
     )
+
+
+# In each of these the gradient needs the shadow only after many steps in which it had nothing to say.
+
+
+@each_engine
+@pytest.mark.parametrize("onset", [6.0, 6.3, 6.6, 6.9])
+def test_a_late_burst_that_is_switched_off(onset, engine):
+    def burst(t, xp):
+        return xp.exp(-(((t - onset) / 0.3) ** 4)) * xp.cos(20 * t)
+
+    a = leaf(0.0)
+    ys = solve(lambda t, y, a: [y[1], a * burst(t, torch) - y[0]], [1.0, 0.0], [0, 9], a, engine=engine).ys
+    expected = quad(lambda t: math.sin(9 - t) * burst(t, np), onset - 1, onset + 1)[0]
+    close(gradient(ys[-1, 0], a), expected, atol=2e-5)
+
+
+@each_engine
+@pytest.mark.parametrize("growth", [1.0, 2.0, 4.0])
+def test_a_hidden_mode_that_speeds_up(growth, engine):
+    def f(t, y):
+        return (growth * t - 8).exp() * (y.flip(0) - y) + (3 * t).cos()
+
+    y0, ts = leaf([1.0, 1.0]), np.linspace(0, 14 / growth, 8)
+    hidden = np.exp(-2 * (np.exp(growth * ts - 8) - np.exp(-8)) / growth)
+    close(jacobian(solve(f, y0, ts, engine=engine).ys[:, 0], y0)[:, 0], (1 + hidden) / 2, rtol=1e-4)
+
+
+@each_engine
+def test_an_oscillation_that_comes_to_rest(engine):
+    def f(t, y, c):
+        return -3 * (y - c) + (5 * t).sin() * (-((t / 5) ** 8)).exp()
+
+    c, ts = leaf(1.0), np.array([0, 4, 8, 20, 100])
+    close(jacobian(solve(f, 1.0, ts, c, engine=engine).ys, c), 1 - np.exp(-3 * ts), rtol=1e-5)
 
 
 @each_engine
