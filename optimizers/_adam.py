@@ -88,12 +88,14 @@ class Adam(Stepper):
         if self.clip_norm is not None:
             peak = largest(gradient).clamp(min=torch.finfo(gradient.dtype).tiny)
             gradient = gradient * (self.clip_norm / peak / (gradient / peak).norm()).clamp(max=1.0)
-        mean = torch.lerp(state["mean"], gradient, 1 - fast)
+        mean = state["mean"].lerp(gradient, 1 - fast)
         # The root is kept, since one large gradient would overflow the square and freeze its parameter for good.
-        root = torch.hypot(state["root_mean_square"] * math.sqrt(slow), gradient * math.sqrt(1 - slow))
+        zero, one = objective.zero_and_one  # adding a multiple takes half the time of any operation with a number
+        root = zero.add(state["root_mean_square"], alpha=math.sqrt(slow))
+        root.hypot_(zero.add(gradient, alpha=math.sqrt(1 - slow)))
         debias = math.sqrt(1 - slow**count)
         rate = rate_at(self.lr, count) * debias / (1 - fast**count)
-        proposal = torch.addcdiv(point.x, mean, root + self.eps * debias, value=-rate)
+        proposal = point.x.addcdiv(mean, root.add(one, alpha=self.eps * debias), value=-rate)
         objective.next_batch()
         point, failures = back_off(objective, point, proposal)
         if failures:

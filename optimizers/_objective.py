@@ -2,6 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -10,6 +11,8 @@ from torch import Tensor
 
 Need = Literal["value", "gradient", "residuals"]
 SHORT = 16
+
+norm: Callable[..., Tensor] = torch.linalg.vector_norm  # Tensor.norm spends longer in Python than in the sum
 
 
 @dataclass(slots=True)
@@ -65,8 +68,8 @@ class Objective(ABC):
         logarithmic: Which entries are logarithms, whose natural size is therefore 1; or None.
         zero_and_one: 0-d tensors in the parameters' dtype and place, shared and not to be changed.
         size: The number of entries.
-        is_short: Whether there are at most `SHORT`, on the CPU, with no bounds or logarithms. Python then finds a
-            vector's norm sooner than a call to torch does.
+        is_direct: Whether they are on the CPU, with no bounds or logarithms.
+        is_short: Whether besides there are at most `SHORT`. Python then finds a norm sooner than a call to torch does.
         resumable: Whether the optimizer's state will be saved.
         best: The lowest finite point read so far.
         failure: Why the latest failed trial failed.
@@ -78,6 +81,7 @@ class Objective(ABC):
     logarithmic: Tensor | None = None
     zero_and_one: tuple[Tensor, Tensor]
     size: int
+    is_direct: bool = False
     is_short: bool = False
     resumable: bool = False
     best: Point | None = None
@@ -130,9 +134,10 @@ class Objective(ABC):
         gradient = point.known_gradient
         if gradient is None:
             point.value, *numbers = read(point.loss, *scalars)
-        elif self.is_short:
-            point.value, point.grad_norm = point.loss.item(), math.hypot(*gradient.tolist())
-            numbers = _read_cpu(scalars)
+        elif self.is_direct:
+            point.value = point.loss.item()
+            point.grad_norm = math.hypot(*gradient.tolist()) if self.is_short else self._long_norm(point)
+            numbers = _read_cpu(scalars) if scalars else []
         else:
             point.value, point.grad_norm, *numbers = read(point.loss, self.gradient_norm(point.x, gradient), *scalars)
         if not math.isfinite(point.value):
@@ -142,6 +147,11 @@ class Objective(ABC):
         elif self.best is None or point.value < self.best.value:
             self.best = point
         return numbers
+
+    def _long_norm(self, point: Point) -> float:
+        """A dot product is by far the fastest way, where its squares neither overflow nor vanish."""
+        square = point.gradient.dot(point.gradient).item()
+        return math.sqrt(square) if 1e-24 < square < math.inf else self.gradient_norm(point.x, point.gradient).item()
 
     def visit(self, x: Tensor, need: Need = "gradient") -> Point | None:
         """Evaluate and read. Returns None for a failed trial."""

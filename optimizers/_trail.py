@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ._floors import ZERO_SHARE, first_floors
-from ._objective import Objective, Point
+from ._objective import Objective, Point, norm
 from ._optimizer import Finished, Status
 
 ROUNDING_STEP = 30  # a step of fewer rounding units than this is mostly rounding
@@ -69,8 +69,7 @@ def scales(trail: Trail, x: Tensor) -> Tensor:
 
 def relative_sizes(trail: Trail, step: Tensor) -> Tensor:
     """(2,): the largest entry of `step` relative to each row of the scales."""
-    sizes: Tensor = torch.linalg.vector_norm(step.div(trail["scales"]), math.inf, 1)
-    return sizes
+    return norm(step.div(trail["scales"]), math.inf, 1)
 
 
 def moved_to(trail: Trail, point: Point) -> Trail:

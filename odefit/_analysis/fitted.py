@@ -12,10 +12,10 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from .._errors import FitError, SolveError
-from .._fitting import jacobian
+from .._fitting.backward import gradients
 from .._fitting.batches import Batches, check_data
+from .._fitting.jacobian import check_size, jacobian
 from .._fitting.layout import Layout
-from .._fitting.objective import MAX_JACOBIAN
 from .._fitting.param import Param
 from .._fitting.residuals import Residuals
 from .._fitting.result import FitResult
@@ -155,7 +155,7 @@ class Fitted:
             for output in list(self._outputs(argument, loss)):
                 if not (isinstance(output, Tensor) and output.isfinite().all()):
                     return np.array([np.nan])
-                total += host(jacobian.join(self.layout, jacobian.gradients(output.sum(), inputs)))[self.entries]
+                total += host(self.layout.join(gradients(output.sum(), inputs)))[self.entries]
             return total
 
         return self._attempt(point, compute)
@@ -175,14 +175,9 @@ class Fitted:
         """The residuals `(m,)` at the result and their exact Jacobian `(m, n)`."""
         argument, inputs = self.layout.bind(self._flat(None), True)
         vector = torch.cat([each.vector for each in self._outputs(argument, loss)])
-        count, size = len(vector), len(self._natural)
-        if count * size > MAX_JACOBIAN:
-            raise ValueError(
-                f"A Jacobian of {count:,} values by {size:,} parameters is past the limit of {MAX_JACOBIAN:,} entries. "
-                "Fix some parameters, or use fewer times."
-            )
-        for method in [jacobian.by_columns] * (count > size) + [jacobian.by_rows]:
-            matrix = host(method(self.layout, vector, inputs, lambda: None))[:, self.entries]
+        check_size(len(vector), self.layout.size, "Fix some parameters, or use fewer times.")
+        for by_rows in (False, True):
+            matrix = host(jacobian(self.layout, vector, inputs, by_rows))[:, self.entries]
             if np.isfinite(matrix).all():
                 break
         return host(vector), matrix

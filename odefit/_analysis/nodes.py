@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._fitting import jacobian
+from .._fitting.backward import gradients
 from .fitted import Array, host
 from .segments import Segments, Span
 
@@ -33,7 +33,7 @@ def infer_states(span: Span, p: Any, guess: Tensor) -> tuple[Tensor, Tensor]:
     for _ in range(NEWTON_STEPS):
         varied = states.clone().requires_grad_()
         miss = misses(varied)
-        rows = [jacobian.gradients(column.sum(), [varied], keep=True)[0] for column in miss.unbind(2)]
+        rows = [gradients(column.sum(), [varied], keep=True)[0] for column in miss.unbind(2)]
         slopes = torch.stack([torch.zeros_like(states) if row is None else row for row in rows], dim=2)
         slopes, miss = slopes.nan_to_num(0.0, 0.0, 0.0), miss.detach().nan_to_num(0.0, 0.0, 0.0)
         informed |= (slopes != 0).any(2)

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._fitting import jacobian
+from .._fitting.backward import gradients
 from .._fitting.residuals import Residuals
 from .._inputs import Batched, Dose, to_tensor
 from .._solving.solve import solve
@@ -173,10 +173,10 @@ class SegmentObjective(QuietObjective):
         weights = scattered(len(residuals), residuals.detach())
         cotangent = weights.clone().requires_grad_()
         try:
-            pulled = jacobian.join(self.layout, jacobian.gradients(residuals, inputs, cotangent, keep=True, graph=True))
+            pulled = self.layout.join(gradients(residuals, inputs, cotangent, keep=True, graph=True))
             by_node = pulled[own:].view(members, count, size)
             shared = torch.cat([pulled[:own], by_node[:, 0::2].sum((0, 1)), by_node[:, 1::2].sum((0, 1))])
-            passes = [jacobian.gradients(entry, [cotangent], keep=True)[0] for entry in shared]
+            passes = [gradients(entry, [cotangent], keep=True)[0] for entry in shared]
         except RuntimeError:
             return None
         columns = torch.stack([torch.zeros_like(weights) if each is None else each for each in passes], dim=1)

@@ -3,7 +3,7 @@
 import math
 import numbers
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import reduce
@@ -19,6 +19,8 @@ from .param import Param
 
 # Rebuilds the user's structure from a function that gives each leaf's tensor, with Modules live or as snapshots.
 Builder = Callable[[Callable[["Leaf"], Tensor], bool], Any]
+# Does in one call what takes a call for each tensor.
+_flatten_dense = getattr(torch._C._nn, "flatten_dense_tensors", None)
 
 
 @dataclass(eq=False)
@@ -46,6 +48,7 @@ class Layout:
     Attributes:
         leaves: Every tensor, in order, shared ones once.
         free: Those that are fitted.
+        size: The number of their entries.
         start: The flat starting point, on the parameters' device and in the widest of their dtypes.
         box: The bounds on the flat tensor, or None.
         logarithmic: Which of its entries are logarithms, or None.
@@ -63,14 +66,22 @@ class Layout:
         self.dtype = reduce(torch.promote_types, (leaf.start.dtype for leaf in self.free))
         self.eps = max(torch.finfo(leaf.start.dtype).eps for leaf in self.free)
         self.sizes = [leaf.start.numel() for leaf in self.free]
+        self.size = sum(self.sizes)
         for index, leaf in enumerate(self.free):
             leaf.index = index
         self._in_modules = [(leaf.index, leaf.parameter.detach()) for leaf in self.free if leaf.parameter is not None]
         self._one_dtype = all(leaf.start.dtype == self.dtype for leaf in self.free)
+        self._module_parts = self._flat_module_parts()
         self._one_vector = len(self.free) == 1 and self.free[0].start.dim() == 1
         self._bare = self._one_vector and self._build(lambda leaf: leaf.start, True) is self.free[0].start
         self._all_scalars = not any(leaf.start.dim() for leaf in self.free)
         self._transform(self.flatten([leaf.start for leaf in self.free]))
+
+    def _flat_module_parts(self) -> list[Tensor] | None:
+        """Flat views of the free leaves, if all are Modules' and one call can fill them."""
+        storages = [storage for _, storage in self._in_modules]
+        alike = self._one_dtype and self.device.type == "cpu" and all(each.is_contiguous() for each in storages)
+        return [each.view(-1) for each in storages] if alike and len(storages) == len(self.free) else None
 
     def _walk(self, node: Any, path: str) -> Builder:
         if isinstance(node, nn.Module):
@@ -193,13 +204,28 @@ class Layout:
                 if fitted and leaf.spec.scale == "log" and value <= 0:
                     raise ValueError(f'Parameter {name} starts at {value:g}, but scale="log" needs a positive start.')
 
-    def flatten(self, tensors: list[Tensor] | tuple[Tensor, ...]) -> Tensor:
+    def flatten(self, tensors: Sequence[Tensor]) -> Tensor:
         """Join one tensor for each free leaf into a new flat one."""
         if self._one_vector:
             return tensors[0].clone()
         if self._all_scalars:
-            return torch.stack(tensors)
+            return torch.stack(tuple(tensors))
+        if _flatten_dense is not None and len(tensors) > 1:  # for one tensor it returns a view
+            flat: Tensor = _flatten_dense(tensors)
+            return flat
         return torch.cat([tensor if tensor.dim() == 1 else tensor.reshape(-1) for tensor in tensors])
+
+    def join(self, gradients: Sequence[Tensor | None]) -> Tensor:
+        """`flatten` for gradients, which may be sparse, or None for zero."""
+        if self._one_vector and (only := gradients[0]) is not None and not only.is_sparse:
+            return only.clone()  # a custom backward may write to its own tensor again
+        dense: list[Tensor] = []
+        for part in gradients:
+            if part is None:
+                dense.append(torch.zeros_like(self.free[len(dense)].start))
+            else:
+                dense.append(part.to_dense() if part.is_sparse else part)
+        return self.flatten(dense)
 
     def natural(self, x: Tensor) -> Tensor:
         """`x` in natural units, exactly on each bound that it has reached."""
@@ -233,6 +259,14 @@ class Layout:
         if self._bare and differentiable:
             vector = natural.detach().requires_grad_()
             return vector, [vector]
+        if self._module_parts is None:
+            tensors = self._fill(natural, differentiable)
+        else:
+            torch.split_with_sizes_copy(natural, self.sizes, out=self._module_parts)
+            tensors = [leaf.parameter for leaf in self.free if leaf.parameter is not None]
+        return self._build(lambda leaf: tensors[leaf.index] if leaf.index >= 0 else leaf.start.clone(), True), tensors
+
+    def _fill(self, natural: Tensor, differentiable: bool) -> list[Tensor]:
         tensors = self.split(natural)
         for index, storage in self._in_modules:
             storage.copy_(tensors[index])
@@ -243,7 +277,7 @@ class Layout:
                 tensors[leaf.index].requires_grad_()
             else:
                 tensors[leaf.index] = tensors[leaf.index].clone()  # autograd would not catch a change in place
-        return self._build(lambda leaf: tensors[leaf.index] if leaf.index >= 0 else leaf.start.clone(), True), tensors
+        return tensors
 
     def hold(self, x: Tensor) -> None:
         """Set the Modules to `x`."""

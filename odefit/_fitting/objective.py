@@ -15,14 +15,13 @@ from torch import Tensor
 
 from .._errors import FitError, SolveError, warn
 from .._randomness import Randomness
-from ..optimizers._objective import SHORT, Need, Objective, Point
+from ..optimizers._objective import SHORT, Need, Objective, Point, norm
 from ..optimizers._optimizer import Finished, Status
-from . import jacobian
+from .backward import gradients
 from .batches import Batch, Batches
+from .jacobian import check_size, jacobian
 from .layout import Layout, summarize
 from .residuals import Residuals
-
-MAX_JACOBIAN = 100_000_000  # entries; the factorisation holds a few copies of 0.8 GB each
 
 
 class Payload(NamedTuple):
@@ -87,10 +86,10 @@ class LossObjective(Objective):
         self._graph: tuple[list[Tensor], list[Tensor], Tensor | None] | None = None
         self._opening: _Opening | None = None
         self.zero_and_one = _zero_and_one(layout.dtype, layout.device)
-        self.size, self._on_cpu = sum(layout.sizes), layout.start.is_cpu
-        direct = self._on_cpu and self.box is None and self.logarithmic is None
-        self.is_short = direct and self.size <= SHORT
-        self._plain = direct and data is None and type(self).compute is LossObjective.compute
+        self.size, self._on_cpu = layout.size, layout.start.is_cpu
+        self.is_direct = self._on_cpu and self.box is None and self.logarithmic is None
+        self.is_short = self.is_direct and self.size <= SHORT
+        self._plain = self.is_direct and data is None and type(self).compute is LossObjective.compute
 
     def name(self, index: int) -> str:
         return self.layout.name(index)
@@ -113,8 +112,7 @@ class LossObjective(Objective):
             gradient = self.project(x, gradient)
         if self.logarithmic is not None:
             gradient = torch.where(self.logarithmic, gradient / self.layout.natural(x), gradient)
-        norm: Tensor = torch.linalg.vector_norm(gradient, dtype=self._wide)
-        return norm
+        return norm(gradient, dtype=self._wide)
 
     def conditions(self) -> dict[str, Any]:
         """All that a loss may depend on besides the parameters and the batch."""
@@ -166,11 +164,11 @@ class LossObjective(Objective):
                 loss, payload = loss[0], Payload(_detached(loss[1:]), None)
             if type(loss) is not Tensor or loss.ndim or loss.dtype is not layout.dtype or not loss.is_cpu:
                 loss = self._scalar(loss, "gradient").cpu()
-            parts = torch.autograd.grad(loss, inputs, allow_unused=True) if loss.requires_grad else [None] * len(inputs)
+            parts = gradients(loss, inputs)
         except SolveError as error:
             self._fail(error)
             return None
-        return Point(x, loss.detach(), jacobian.join(layout, parts), payload)
+        return Point(x, loss.detach(), layout.join(parts), payload)
 
     def _fail(self, error: SolveError) -> None:
         self.failure = f"a solve failed: {str(error).rstrip('.')}"
@@ -205,7 +203,7 @@ class LossObjective(Objective):
         opening = self._opening
         parts: tuple[Tensor | None, ...] = ()
         if need == "gradient" or (opening is not None and need == "residuals"):
-            parts = jacobian.gradients(loss, inputs, keep=need == "residuals")
+            parts = gradients(loss, inputs, keep=need == "residuals")
         if opening is not None:
             opening.outputs.append(_detached(output))
             opening.used.update(index for index, part in enumerate(parts) if part is not None)
@@ -215,7 +213,7 @@ class LossObjective(Objective):
         loss = loss.detach()
         if not (loss.is_cpu and self._on_cpu):
             loss = loss.to(self.layout.device)
-        return loss, jacobian.join(self.layout, parts) if parts else None, extras
+        return loss, self.layout.join(parts) if parts else None, extras
 
     def _scalar(self, output: Any, need: Need) -> Tensor:
         if isinstance(output, Residuals):
@@ -253,15 +251,9 @@ class LossObjective(Objective):
             raise RuntimeError("Only the latest point can be linearized, and only if its residuals were asked for.")
         vectors, inputs, stretch = self._graph
         residuals = vectors[0] if len(vectors) == 1 else torch.cat(vectors)
-        count, size = len(residuals), len(point.x)
-        if count * size > MAX_JACOBIAN:
-            raise ValueError(
-                f"A Jacobian of {count:,} residuals by {size:,} parameters is past the limit of {MAX_JACOBIAN:,} "
-                'entries. Use optimizer="lbfgs".'
-            )
-        method = jacobian.by_rows if by_rows or count <= size else jacobian.by_columns
+        check_size(residuals.shape[0], self.size, 'Use optimizer="lbfgs".')
         try:
-            matrix = method(self.layout, residuals, inputs, self.budget.check_time)
+            matrix = jacobian(self.layout, residuals, inputs, by_rows, self.budget.check_time)
         except SolveError as error:
             self._fail(error)
             return None

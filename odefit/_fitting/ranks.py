@@ -19,7 +19,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ..optimizers._levenberg_marquardt import _compress
+from ..optimizers._levenberg_marquardt import compress
 from ..optimizers._objective import Need, Point
 from ..optimizers._optimizer import Finished, Status
 from .layout import Layout
@@ -207,7 +207,7 @@ class SharedObjective(LossObjective):
         if self._failed_anywhere(Purpose.LINEARIZE, linear is None) or linear is None:
             return None
         size = len(point.x)
-        residuals, jacobian = _compress(*linear)
+        residuals, jacobian = compress(*linear)
         rows = torch.nn.functional.pad(
             torch.cat([jacobian, residuals[:, None]], dim=1), (0, 0, 0, size - len(jacobian))
         )

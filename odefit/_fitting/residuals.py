@@ -42,18 +42,17 @@ class Residuals:
                     f"predicted has shape {tuple(residuals.shape)} and observed {tuple(observed.shape)}. They must be "
                     "equal, as nothing is broadcast: index, transpose or reshape one of them."
                 )
-            missing = observed.isnan()
             # Asking whether any are missing would make the host wait for another device.
-            if missing.is_cpu and not missing.any():
-                missing = None
+            if not (observed.is_cpu and observed.equal(observed)):
+                missing = observed.isnan()
             residuals = residuals - observed
             if missing is not None:
                 residuals = residuals.masked_fill(missing, 0.0)
         if sigma is not None:
             residuals = residuals / _noise_level(sigma, residuals, missing)
-        self.vector: Tensor = residuals.reshape(-1)
+        self.vector: Tensor = residuals.flatten()
         # For each joined part: its length, which of its values are missing, and whether its noise level was given.
-        self._parts: tuple[tuple[int, Tensor | None, bool], ...] = ((len(self.vector), missing, sigma is not None),)
+        self._parts: tuple[tuple[int, Tensor | None, bool], ...] = ((residuals.numel(), missing, sigma is not None),)
 
     @property
     def value(self) -> Tensor:

@@ -4,7 +4,7 @@ The backward pass is itself differentiable in its cotangent, which is how Jacobi
 it in anything else would be a second derivative, and raises.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any
 
@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.autograd import Function
 
+from .._native.run import NativeRun
 from .._task import Derivatives
 
 # Without this private query, a run's memory is freed with its graph rather than by the backward pass.
@@ -30,8 +31,21 @@ def without_autocast() -> AbstractContextManager[Any]:
 
 
 def attach(run: Derivatives, ys: Tensor, tensors: Sequence[Tensor | None]) -> Tensor:
-    result: Tensor = _Solve.apply(run, [ys], *tensors)  # type: ignore[no-untyped-call]
-    return result
+    return _apply_solve(run, [ys], *tensors)
+
+
+def is_compiled_solve(node: Any) -> bool:
+    """Whether a node of autograd's graph is a solve whose tangents are right whatever `f` holds, and need no check."""
+    return getattr(node, "_forward_cls", None) is _Solve and isinstance(node.run, NativeRun)
+
+
+def push_forward(node: Any, tangents: Sequence[Tensor | None]) -> Tensor:
+    """The tangents `(directions, *ys.shape)` of a solve's node, from those along each of its edges (None for zero)."""
+    given = iter(tangents)
+    by_tensor = [None if x is None else next(given) for x in node.saved_tensors]
+    nothing = [None] * next(each.shape[0] for each in tangents if each is not None)
+    directions = list(zip(*[nothing if each is None else each.unbind() for each in by_tensor], strict=True))
+    return torch.stack(node.run.jvp(directions, node.needs_input_grad[2:]))
 
 
 class _Solve(Function):
@@ -56,6 +70,10 @@ class _Solve(Function):
         needed = [x for x, need in zip(tensors, needs, strict=True) if need]
         parts = iter(_Pullback.apply(run, needs, cotangent, _FirstOrder.apply(*needed)))  # type: ignore[no-untyped-call]
         return None, None, *(next(parts) if need else None for need in needs)
+
+
+# `Function.apply` only prepares for torch.func, which `solve` refuses, and takes longer than what it then calls.
+_apply_solve: Callable[..., Tensor] = super(Function, _Solve).apply
 
 
 class _Pullback(Function):
