@@ -1,4 +1,4 @@
-"""What a user can hand to `solve` besides tensors: ensembles and doses."""
+"""What a user can hand over besides tensors: numbers in any container, ensembles and doses."""
 
 from dataclasses import dataclass
 from typing import Any, NoReturn
@@ -10,19 +10,30 @@ from torch import Tensor
 
 
 def to_array(value: Any, name: str) -> NDArray[Any]:
-    """Numbers, nested lists, and NumPy or pandas arrays as a fresh array of reals, read by position."""
+    """Numbers, nested lists, and NumPy or pandas arrays as a fresh array of reals, read by position.
+
+    None, pandas' NA and masked entries become NaN. The dtype is float32 if it was, and else float64.
+    """
     try:
         array = np.asarray(value)
-        if array.dtype.kind not in "fiubO" or value is None:
-            raise TypeError(f"its dtype is {array.dtype}")
-        array = np.array(array, dtype=array.dtype if array.dtype == np.float32 else np.float64, order="C")
-        if isinstance(value, np.ma.MaskedArray):  # its hidden entries hold arbitrary numbers
-            array[np.ma.getmaskarray(value)] = np.nan
-        return array
+        if array.dtype.kind == "O" and value is not None:
+            if hasattr(value, "isna"):
+                array = np.where(np.asarray(value.isna()), np.nan, array)
+            if not any(isinstance(entry, str | bytes) for entry in array.flat):
+                array = array.astype(np.float64)
     except (TypeError, ValueError) as error:
-        raise TypeError(
-            f"{name} must be a tensor, an array or a regular list of real numbers, got {value!r:.80} ({error})."
-        ) from None
+        raise TypeError(f"{name} must be a number or a rectangular array of numbers, not {_brief(value)}.") from error
+    if array.dtype.kind not in "fiub":
+        raise TypeError(f"{name} must be real numbers, not {_brief(value)}.")
+    array = np.array(array, dtype=np.float32 if array.dtype == np.float32 else np.float64, order="C")
+    if isinstance(value, np.ma.MaskedArray):  # its hidden entries hold arbitrary numbers
+        array[np.ma.getmaskarray(value)] = np.nan
+    return array
+
+
+def _brief(value: object) -> str:
+    text = " ".join(repr(value).split())
+    return text if len(text) <= 60 else f"this {type(value).__name__}: {text[:50]}..."
 
 
 def tensors_in(value: Any) -> list[Tensor]:
@@ -34,18 +45,22 @@ def tensors_in(value: Any) -> list[Tensor]:
     return []
 
 
-def to_tensor(value: Any, name: str, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """Convert anything numeric. Tensors inside lists keep their gradients."""
+def to_tensor(value: Any, name: str, dtype: torch.dtype | None = None, device: torch.device | None = None) -> Tensor:
+    """Convert anything numeric. Tensors keep their gradients, also inside lists; the rest is read by `to_array`.
+
+    Without a `dtype` or `device`, a tensor keeps its own.
+    """
     if isinstance(value, Tensor):
         if value.is_complex():
             raise TypeError(f"{name} is {value.dtype}; only real numbers are supported. Use torch.view_as_real.")
-        if value.device != device:
+        dtype = dtype or value.dtype
+        if device is not None and value.device != device:
             # Devices without float64 must never see it.
             return value.to(device).to(dtype) if device.type == "cpu" else value.to(dtype).to(device)
         return value if value.dtype == dtype else value.to(dtype)
-    if not tensors_in(value):
+    if not (tensors := tensors_in(value)):
         return to_tensor(torch.from_numpy(to_array(value, name)), name, dtype, device)
-    items = [to_tensor(item, name, dtype, device) for item in value]
+    items = [to_tensor(item, name, dtype, device or tensors[0].device) for item in value]
     shapes = {tuple(item.shape) for item in items}
     if len(shapes) > 1:
         raise ValueError(f"The items of {name} have the shapes {sorted(shapes)}. Join them with torch.cat instead.")

@@ -11,12 +11,12 @@ from typing import Any, TextIO
 import numpy as np
 
 from ._errors import SolveError
-from ._fitting.arrays import as_real_tensor
 from ._fitting.callback import Callback, FitState
 from ._fitting.display import pyplot
 from ._fitting.progress import in_notebook
 from ._fitting.residuals import Residuals
 from ._fitting.storage import PathLike
+from ._inputs import to_tensor
 from .optimizers._optimizer import check_count, check_positive
 
 __all__ = ["CSVLog", "Callback", "EarlyStopping", "FitState", "LivePlot", "PrintEvery", "TensorBoard"]
@@ -85,7 +85,7 @@ class EarlyStopping(Callback):
         except SolveError:
             return math.inf
         output = output[0] if isinstance(output, tuple) else output
-        loss = output.value if isinstance(output, Residuals) else as_real_tensor(output, "The validation loss")
+        loss = output.value if isinstance(output, Residuals) else to_tensor(output, "The validation loss")
         if loss.numel() != 1:
             raise ValueError(f"The validation loss must be a scalar, but has shape {tuple(loss.shape)}.")
         return float(loss.item())
@@ -342,4 +342,4 @@ class LivePlot(Callback):
 
 
 def _on_host(values: Any, what: str) -> _Array:
-    return as_real_tensor(values, what).detach().cpu().double().numpy()
+    return to_tensor(values, what).detach().cpu().double().numpy()

@@ -8,8 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._fitting.arrays import as_real_tensor
-from .._inputs import Batched
+from .._inputs import Batched, to_tensor
 
 DATES = "dates or durations. Convert them to numbers, such as (dates - dates.min()).dt.total_seconds() / 86400"
 TEXT = "Leave it out, or convert it with pandas.to_numeric(column, errors='coerce'), which makes text a missing value"
@@ -46,7 +45,7 @@ def read_table(value: Any, name: str, by_experiment: bool = False) -> Table:
 def read_numbers(value: Any, name: str) -> Tensor:
     """A floating copy with NaN for None, pandas' NA and masked entries."""
     if isinstance(value, Tensor):
-        tensor = as_real_tensor(value, name).detach().clone()
+        tensor = to_tensor(value, name).detach().clone()
         return tensor if tensor.is_floating_point() else tensor.cpu().double()
     if value is None or isinstance(value, Mapping):
         raise TypeError(f"{name} must be an array with a row for each time, not {value!r:.60}.")
@@ -66,10 +65,7 @@ def read_numbers(value: Any, name: str) -> Tensor:
         raise TypeError(f"{name} holds {DATES}.")
     if array.dtype.kind in "OUS":
         array = np.array([_number(entry, name) for entry in array.flat]).reshape(array.shape)
-    tensor = as_real_tensor(array, name)
-    if isinstance(value, np.ma.MaskedArray):
-        tensor[torch.from_numpy(np.ma.getmaskarray(value).copy())] = torch.nan
-    return tensor
+    return to_tensor(np.ma.array(array, mask=np.ma.getmask(value)) if np.ma.isMaskedArray(value) else array, name)
 
 
 def _nests(row: Any) -> bool:

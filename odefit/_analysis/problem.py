@@ -7,10 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._fitting.arrays import as_real_tensor
 from .._fitting.residuals import Residuals
 from .._fitting.result import FitResult
-from .._inputs import Batched
+from .._inputs import Batched, to_tensor
 from .._solving.solve import solve
 from .band import Band, delta_band
 from .fitted import Fitted
@@ -83,7 +82,7 @@ class Problem:
         batched = isinstance(self._y0, Batched)
         if batched and self._y0._lengths:
             return  # solve says what is wrong with these
-        state = tuple(as_real_tensor(self._y0.values if batched else self._y0, "y0").shape[batched:])
+        state = tuple(to_tensor(self._y0.values if batched else self._y0, "y0").shape[batched:])
         shape, one = tuple(self._observed.shape), (self._times.shape[-1], *state)
         members = len(self._y0) if batched else len(self._times) if self._times.dim() == 2 else self._experiments
         if shape != (members, *one) and (members is not None or one not in (shape, shape[1:])):
@@ -181,7 +180,7 @@ class Problem:
         """The states at t0 `(experiments, *state)`, the t0 of each, and whether `ys` has an axis of experiments."""
         arguments = self._arguments(p)
         given = arguments["t0"]
-        t0 = as_real_tensor(given.values if isinstance(given, Batched) else given, "t0").detach().cpu().reshape(-1, 1)
+        t0 = to_tensor(given.values if isinstance(given, Batched) else given, "t0").detach().cpu().reshape(-1, 1)
         solution = solve(self._f, ts=Batched(t0) if isinstance(given, Batched) else t0[0], **arguments)
         several = bool(solution.ok.dim()) or self._times.dim() == 2 or self._experiments is not None
         states = solution.ys.detach()[:, 0] if solution.ok.dim() else solution.ys.detach()

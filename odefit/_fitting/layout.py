@@ -13,8 +13,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from .._inputs import to_tensor
 from ..optimizers._objective import Box, read
-from .arrays import as_real_tensor
 from .param import Param
 
 # Rebuilds the user's structure from a function that gives each leaf's tensor, with Modules live or as snapshots.
@@ -113,7 +113,7 @@ class Layout:
             spec = node if isinstance(node, Param) else Param(node)
             if isinstance(spec.value, bool | nn.Module):
                 raise TypeError(f"Parameter {name} must be a number, an array or a tensor, not {spec.value!r}.")
-            start = as_real_tensor(spec.value, f"Parameter {name}").detach()
+            start = to_tensor(spec.value, f"Parameter {name}").detach()
             leaf = Leaf(name, start, spec, isinstance(spec.value, Tensor) and start.is_floating_point())
             self.leaves.append(leaf)
             if isinstance(node, nn.Parameter):
@@ -151,7 +151,7 @@ class Layout:
             return torch.full_like(leaf.start, unbounded)
         if isinstance(given, list | tuple):
             given = [unbounded if entry is None else entry for entry in given]
-        bound = as_real_tensor(given, f"The {side} bound of {leaf.name}").detach().to(leaf.start)
+        bound = to_tensor(given, f"The {side} bound of {leaf.name}").detach().to(leaf.start)
         try:
             return bound.expand_as(leaf.start)
         except RuntimeError:

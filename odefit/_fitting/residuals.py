@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .arrays import as_real_tensor
+from .._inputs import to_tensor
 
 
 class Residuals:
@@ -31,12 +31,12 @@ class Residuals:
     def __init__(self, predicted: Any, observed: Any = None, sigma: Any = None) -> None:
         if hasattr(predicted, "ys"):
             raise TypeError("predicted is a Solution. Pass its states, solution.ys.")
-        residuals = as_real_tensor(predicted, "predicted")
+        residuals = to_tensor(predicted, "predicted")
         if not residuals.is_floating_point():
             residuals = residuals.double()
         missing = None
         if observed is not None:
-            observed = as_real_tensor(observed, "observed").to(residuals)
+            observed = to_tensor(observed, "observed").to(residuals)
             if observed.shape != residuals.shape:
                 raise ValueError(
                     f"predicted has shape {tuple(residuals.shape)} and observed {tuple(observed.shape)}. They must be "
@@ -90,7 +90,7 @@ def _assemble(vector: Tensor, parts: tuple[tuple[int, Tensor | None, bool], ...]
 
 
 def _noise_level(sigma: Any, residuals: Tensor, missing: Tensor | None) -> Tensor:
-    given = as_real_tensor(sigma, "sigma")
+    given = to_tensor(sigma, "sigma")
     if given.dim() and given.shape != residuals.shape:
         raise ValueError(
             f"sigma has shape {tuple(given.shape)} and predicted {tuple(residuals.shape)}. Give one number or one for "

@@ -45,7 +45,7 @@ def test_joining():
         ((np.ones((3, 1)), np.ones(3)), "sigma has shape"),
         ((None, 0.0), "sigma must be positive"),
         ((None, [[1], [-1], [1]]), "sigma must be positive"),
-        (([["a"], ["b"], ["c"]],), "observed must hold real numbers"),
+        (([["a"], ["b"], ["c"]],), "observed must be real numbers"),
     ],
 )
 def test_bad_input(arguments, words):
@@ -118,3 +118,21 @@ def test_lm_on_a_scalar_says_what_to_return(optimizer):
 def test_a_jacobian_past_the_limit_is_refused():
     with pytest.raises(ValueError, match=r"20,000 residuals.*lbfgs"):
         odefit.fit(Residuals, torch.ones(20_000), "lm")
+
+
+@pytest.mark.parametrize(
+    "read",
+    [lambda values: Residuals(values).vector, lambda values: odefit.solve(lambda t, y: 0 * y, values, [0, 1]).ys[0]],
+    ids=["Residuals", "solve"],
+)
+def test_the_solver_and_the_fit_read_numbers_alike(read):
+    entry = torch.tensor(2.0, dtype=torch.float64, requires_grad=True)
+    found = read([[1, entry], [3 * entry, np.float32(4)]])
+    assert found.flatten().tolist() == [1, 2, 6, 4]
+    assert torch.autograd.grad(found.sum(), entry)[0] == 4
+    assert read(pd.DataFrame({"a": pd.array([1, 2], "Int64"), "b": [3.0, 4.0]})).flatten().tolist() == [1, 3, 2, 4]
+    for text in (["1", "2"], pd.Series(["1", 2.0])):
+        with pytest.raises(TypeError, match="must be real numbers"):
+            read(text)
+    with pytest.raises(TypeError, match="rectangular"):
+        read([[1.0], [2.0, 3.0]])
