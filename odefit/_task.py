@@ -75,7 +75,7 @@ class Task:
 
     @property
     def needs_gradient(self) -> bool:
-        return any(x.requires_grad for x in self.tensors if x is not None)
+        return True in [x is not None and x.requires_grad for x in self.tensors]
 
     @property
     def shadowed(self) -> bool:

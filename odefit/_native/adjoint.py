@@ -52,10 +52,14 @@ class _DerivativeSweep(Sweep):
 
 class AdjointSweep(_DerivativeSweep):
     def _accumulate(self, mask: Node, array: str, offset: Operand, value: Node) -> None:
-        """Add to a gradient. That of a shared array has a row for each lane of each job, so no two collide."""
+        """Add to the gradient of one of the `TABLES`."""
         k = self.k
-        row = g.where(k.setting(f"{array}_stride"), self.member, k.setting("job") * self.shape.lanes + k.lane())
-        k.write(mask, (f"{array}_gradient", row * k.setting(f"{array}_size") + offset, value), add=True)
+        row = g.where(k.setting(f"{array}_stride"), self.member, self._shared_row())
+        k.write(mask, f"{array}_twin", row * k.setting(f"{array}_size") + offset, value, add=True)
+
+    def _shared_row(self) -> Node:
+        """The gradient of an array that the members share has a row for each lane of each job."""
+        return self.k.setting("job") * self.shape.lanes + self.k.lane()
 
     def build(self) -> Compiled:
         k, record, live = self.k, self.record, self.live
@@ -69,7 +73,7 @@ class AdjointSweep(_DerivativeSweep):
             if self.timed:
                 k.assign(dict(zip(self.curve, self.curve_formula, strict=True)))
             with self.each_output():
-                cotangent = k.read("cotangent", self.output_offset(self.output), self.n, self.dtype)
+                cotangent = k.read("ys", self.output_offset(self.output), self.n, self.dtype)
                 *parts, by_time = vjp([(self.value, cotangent)], [*direct, self.time])
                 if self.timed:
                     self._accumulate(self.due, "clock", self.output_place(self.output), by_time)
@@ -105,11 +109,11 @@ class AdjointSweep(_DerivativeSweep):
         self._accumulate(mask, "y0", 0, adjoint)
         prepared = g.substitute(model.prepare.outputs, dict(zip(model.prepare.inputs, self.inputs, strict=True)))
         [gradient] = self.k.keep(*vjp([(prepared[0], prepared_sum)], self.inputs[:1]))
-        shared = sum(model.sizes[i] for i in model.active if not self.shape.batched[i])
-        if shared:
-            self._accumulate(mask, "shared", 0, gradient[:shared])
-        if any(self.shape.batched[i] for i in model.active):
-            self._accumulate(mask, "own", 0, gradient[shared:])
+        start = 0
+        for i in model.active:
+            row, size = self.member if self.shape.batched[i] else self._shared_row(), model.sizes[i]
+            self.k.write(mask, f"input{i}_twin", row * size, gradient[start : start + size], add=True)
+            start += size
 
 
 class TangentSweep(_DerivativeSweep):
@@ -120,16 +124,16 @@ class TangentSweep(_DerivativeSweep):
         state, end, curve = tangents[record.y], self.vector(), self.like(self.curve)
 
         def clock(place: Operand) -> Node:
-            return self.read("clock_tangent", place, 1, "clock")
+            return self.read("clock", place, 1, "_twin")
 
         with k.reading_records(reverse=False):
             with self.each_new_block():
-                given = g.concatenate(self.read_inputs(model.active, "_tangent"), self.dtype)
+                given = g.concatenate(self.read_inputs(model.active, "_twin"), self.dtype)
                 prepared = g.substitute(
                     model.prepare.outputs, dict(zip(model.prepare.inputs, self.inputs, strict=True))
                 )
                 [change] = jvp(prepared[:1], {self.inputs[0]: given})
-                k.assign({state: self.read("y0_tangent", 0, self.n, "y0"), tangents[self.prepared[0]]: change})
+                k.assign({state: self.read("y0", 0, self.n, "_twin"), tangents[self.prepared[0]]: change})
             if self.timed:
                 start = g.where(record.entering, clock(record.segment + FIRST_KNOT), 0.0)
                 stop = g.where(record.landing, clock(record.segment + (FIRST_KNOT + 1)), 0.0)
@@ -138,15 +142,15 @@ class TangentSweep(_DerivativeSweep):
                 )
             if self.tabled:
                 width = self.row.size
-                k.assign({tangents[self.row]: self.read("table_tangent", record.segment * width, width, "table")})
+                k.assign({tangents[self.row]: self.read("table", record.segment * width, width, "_twin")})
             if self.dosed:
-                jump = self.read("jumps_tangent", record.segment * self.n, self.n, "jumps")
+                jump = self.read("jumps", record.segment * self.n, self.n, "_twin")
                 k.assign({state: g.where(record.entering, state + jump, state)})
             changes = dict(zip((end, *curve), jvp([self.end_formula, *self.curve_formula], tangents), strict=True))
             k.assign(changes | (dict(zip(self.curve, self.curve_formula, strict=True)) if self.timed else {}))
             with self.each_output():
                 along = tangents | dict(zip(self.curve, curve, strict=True))
                 along |= {self.time: clock(self.output_place(self.output))} if self.timed else {}
-                k.write(self.due, ("ys", self.output_offset(self.output), jvp([self.value], along)[0]))
+                k.write(self.due, "ys", self.output_offset(self.output), jvp([self.value], along)[0])
             k.assign({state: g.where(live, end, state)})
         return k.compile()

@@ -212,8 +212,8 @@ class Block:
         """A float64 scalar as integers."""
         return self.code.let(f"fptosi {vector(F64, self.lanes)} {self.element(node)} to {vector('i64', self.lanes)}")
 
-    def _header(self, node: Node) -> None:
-        value = self.code.let(f"load double, ptr {self.code.place('%header', 8 * node.attr)}")
+    def _setting(self, node: Node) -> None:
+        value = self.code.let(f"load double, ptr {self.code.place('%settings', 8 * node.attr)}")
         self._registers[node] = [self.code.splat(value, F64, self.lanes)]
 
     def _lane(self, node: Node) -> None:
@@ -222,7 +222,7 @@ class Block:
     def _read(self, node: Node) -> None:
         """A row of the caller's array, which starts at each lane's own offset."""
         code, dtype = self.code, node.dtype
-        base = code.let(f"load ptr, ptr {code.place('%header', 8 * node.attr)}")
+        base = code.let(f"load ptr, ptr {code.place('%arrays', 8 * node.attr)}")
         shared = node.args[0].op == "const"
         offsets = "" if shared else self.offsets(node.args[0])
 

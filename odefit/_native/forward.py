@@ -60,9 +60,8 @@ class ForwardSweep(Sweep):
             with k.when(self.running):
                 k.assign({begun: 2.0})
             with k.when(begun < 2):
-                mask = (record.member < k.setting("stop")) & k.setting("writes")
-                report = g.concatenate(self.at, F64)
-                k.write(mask, ("report", self.member * report.size, report), ("ends", self.member * self.n, self.y))
+                for array, value in (("report", g.concatenate(self.at, F64)), ("ends", self.y)):
+                    k.write(record.member < k.setting("stop"), array, self.member * value.size, value)
                 k.assign({block: block + self.shape.lanes})
             k.assign({begun: begun - 1})
         return k.compile()
@@ -181,7 +180,7 @@ class ForwardSweep(Sweep):
         due = self.record.accepted & (self.upcoming < limit)
         with k.repeat(due):
             value = interpolate(self.span, self.upcoming, self.record.y, curve)
-            k.write(due & k.setting("writes"), ("ys", self.output_offset(at.outputs), value))
+            k.write(due, "ys", self.output_offset(at.outputs), value)
             written = at.outputs + due
             upcoming = g.where(
                 written < k.setting("outputs"), self.read("clock", self.output_place(written), 1), math.inf

@@ -1,19 +1,17 @@
 """Variables, branches and loops around graphs: the language in which the step loops are written.
 
-A kernel is called as `kernel(header, state, scratch, tape, count)`. The header holds its named settings and the
-addresses of the caller's arrays. All variables live in `state`, so a kernel can stop, let Python handle Ctrl-C, and
-go on; and a copy of `state` is a checkpoint.
+A kernel is called as `kernel(settings, arrays, state, scratch, tape, count)`, where `settings` holds named numbers
+and `arrays` the addresses of the caller's arrays. All variables live in `state`, so a kernel can stop, let Python
+handle Ctrl-C, and go on; and a copy of `state` is a checkpoint.
 """
 
 import contextlib
 import ctypes
 import os
-import struct
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
-from operator import itemgetter
 from typing import Any
 
 from . import graph as g
@@ -21,7 +19,7 @@ from .codegen import SHORT, Block
 from .graph import F64, Node, Operand
 from .ir import BYTES, Arena, Code, Module, Offset, vector
 
-_SIGNATURE = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_char_p, *[ctypes.c_void_p] * 3, ctypes.c_int64)
+_SIGNATURE = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_char_p] * 2, *[ctypes.c_void_p] * 3, ctypes.c_int64)
 _MARGIN = 128  # bytes that a loop over whole registers may read past an array
 _lock = threading.Lock()
 if hasattr(os, "register_at_fork"):
@@ -32,27 +30,20 @@ if hasattr(os, "register_at_fork"):
 class Compiled:
     function: Any
     owner: Any  # the execution engine; the code is freed with it
-    values_of: Callable[[Mapping[str, float]], Any]  # picks the header's values by name
-    layout: struct.Struct
     state_bytes: int
     scratch_bytes: int
     record_bytes: int
 
-    def header(self, values: Mapping[str, float]) -> bytes:
-        return self.layout.pack(*self.values_of(values))
-
 
 class Kernel:
-    def __init__(self, lanes: int) -> None:
+    def __init__(self, lanes: int, settings: Sequence[str], arrays: Sequence[str]) -> None:
         self.lanes = lanes
         self._module = Module(lanes)
-        self._code = Code(
-            self._module,
-            "i64 @kernel(ptr noalias %header, ptr noalias %state, ptr noalias %scratch, ptr %tape, i64 %count)",
-        )
+        pointers = ", ".join(f"ptr noalias %{name}" for name in ("settings", "arrays", "state", "scratch", "tape"))
+        self._code = Code(self._module, f"i64 @kernel({pointers}, i64 %count)")
         self._state = Arena()
         self._variables: dict[Node, int] = {}
-        self._header: dict[str, str] = {}
+        self._settings, self._arrays = ({name: i for i, name in enumerate(names)} for names in (settings, arrays))
         self._record_bytes = 0
         self._records = self._code.cell("i64", "0")
 
@@ -66,19 +57,15 @@ class Kernel:
         """The variables so far make up a record of the tape."""
         self._record_bytes = self._state.size
 
-    def _slot(self, name: str, kind: str) -> int:
-        self._header[name] = kind
-        return list(self._header).index(name)
-
     def setting(self, name: str) -> Node:
-        return Node("header", (), 1, F64, self._slot(name, "d"))
+        return Node("setting", (), 1, F64, self._settings[name])
 
     def lane(self) -> Node:
         return Node("lane", (), 1, F64)
 
     def read(self, array: str, offset: Operand, size: int, dtype: str) -> Node:
         start = offset if isinstance(offset, Node) else g.const(offset, F64)
-        return Node("read", (start,), size, dtype, self._slot(array, "Q"))
+        return Node("read", (start,), size, dtype, self._arrays[array])
 
     def _block(self, outputs: Sequence[Node], targets: Sequence[Node] = ()) -> tuple[Block, list[str]]:
         used = [node for node in g.topological(outputs) if node in self._variables]
@@ -105,16 +92,16 @@ class Kernel:
         self.assign(dict(zip(variables, values, strict=True)))
         return variables
 
-    def write(self, mask: Node, *rows: tuple[str, Node, Node], add: bool = False) -> None:
-        """In the masked lanes, store each (array, offset, value) in the caller's array, or add it there."""
-        code = self._code
-        block, _ = self._block([mask, *(node for _, *nodes in rows for node in nodes)])
-        lanes = code.truth(block.element(block.outputs[0]), mask.dtype, self.lanes)
-        with code.when(code.any(lanes)):
-            for (array, _, _), start, value in zip(rows, block.outputs[1::2], block.outputs[2::2], strict=True):
-                base = code.let(f"load ptr, ptr {code.place('%header', 8 * self._slot(array, 'Q'))}")
-                offsets, dtype = block.offsets(start), value.dtype
-                for i, item in self._elements(block, value):
+    def write(self, mask: Node, array: str, start: Node, value: Node, add: bool = False) -> None:
+        """In the masked lanes, store the value in the caller's array, or add it there, unless the address is zero."""
+        code, dtype = self._code, value.dtype
+        base = code.let(f"load ptr, ptr {code.place('%arrays', 8 * self._arrays[array])}")
+        with code.when(code.let(f"icmp ne ptr {base}, null")):
+            block, _ = self._block([mask, start, value])
+            lanes = code.truth(block.element(block.outputs[0]), mask.dtype, self.lanes)
+            with code.when(code.any(lanes)):
+                offsets = block.offsets(block.outputs[1])
+                for i, item in self._elements(block, block.outputs[2]):
                     place = code.place(base, code.add(0, i, BYTES[dtype]))
                     if add:
                         item = code.let(
@@ -177,9 +164,8 @@ class Kernel:
         with _lock:
             engine = _compile("\n".join(self._module.lines))
             function = _SIGNATURE(engine.get_function_address("kernel"))
-        layout = struct.Struct("=" + "".join(self._header.values()))
         sizes = (self._state.size + _MARGIN, self._module.scratch.size + _MARGIN, self._record_bytes)
-        return Compiled(function, engine, itemgetter(*self._header), layout, *sizes)
+        return Compiled(function, engine, *sizes)
 
 
 @cache

@@ -1,30 +1,22 @@
-"""The memory that kernels work in."""
+"""The memory that kernels work in. Python's own arrays cost a small solve less than NumPy's or torch's."""
 
 import ctypes
-from typing import Any
+from array import array
 
 import torch
-from numpy.typing import NDArray
-from torch import Tensor
 
 from .kernel import Compiled
 
 _CPU = torch.device("cpu")
-
-
-def _allocate(size: int) -> Tensor:
-    return torch.empty(size, dtype=torch.uint8, device=_CPU)
-
-
-def address_of(values: NDArray[Any]) -> int:
-    return ctypes.addressof(ctypes.c_char.from_buffer(values.data)) if values.size else 0
+_ALIGNMENT = 64
+_ZERO = array("d", [0.0])
 
 
 class Records:
     """A tape, and how many records it holds."""
 
     def __init__(self, size: int) -> None:
-        self._memory, self.count = _allocate(size), 0
+        self._memory, self.count = torch.empty(size, dtype=torch.uint8, device=_CPU), 0
         self.address = self._memory.data_ptr()
 
 
@@ -32,14 +24,14 @@ class Workspace:
     """A kernel's state, at first zero, and its scratch memory."""
 
     def __init__(self, kernel: Compiled) -> None:
-        self.size = -(-kernel.state_bytes // 64) * 64
-        self._memory = _allocate(self.size + kernel.scratch_bytes)
-        self.state = self._memory.data_ptr()
-        self.scratch = self.state + self.size
-        ctypes.memset(self.state, 0, self.size)
+        self._size = kernel.state_bytes + -kernel.state_bytes % _ALIGNMENT
+        self._memory = _ZERO * ((self._size + kernel.scratch_bytes + 2 * _ALIGNMENT) // _ZERO.itemsize)
+        start = self._memory.buffer_info()[0]
+        self.state = start + -start % _ALIGNMENT
+        self.scratch = self.state + self._size
 
     def save(self) -> bytes:
-        return ctypes.string_at(self.state, self.size)
+        return ctypes.string_at(self.state, self._size)
 
     def load(self, state: bytes) -> None:
-        ctypes.memmove(self.state, state, self.size)
+        ctypes.memmove(self.state, state, self._size)

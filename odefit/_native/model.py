@@ -41,8 +41,7 @@ class Model:
     def __init__(self, lowered: Lowered, shape: Shape, needs: Sequence[bool]) -> None:
         self.size, self.dtype, self.sizes = lowered.y.size, lowered.y.dtype, [x.size for x in lowered.inputs]
         present = [i for i, size in enumerate(self.sizes) if size]
-        # Shared inputs come first, so that their gradients and the members' own are two blocks.
-        self.active = sorted((i for i in present if needs[i]), key=lambda i: shape.batched[i])
+        self.active = [i for i in present if needs[i]]
         self.passive = [i for i in present if not needs[i]]
         self.numbers = lowered.numbers.size
         raw = [[lowered.inputs[i] for i in self.active], [*(lowered.inputs[i] for i in self.passive), lowered.numbers]]

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from .._task import DIRECTION, END, ORIGIN
 from . import graph as g
 from .graph import F64, Node, Operand
+from .headers import SETTINGS, array_names
 from .kernel import Kernel
 from .lowering import Lowered
 from .model import Model, Shape, Span, System
@@ -41,7 +42,7 @@ class Sweep:
         self.shape, self.method = shape, shape.method
         self.model = model = Model(lowered, shape, needs)
         self.n, self.dtype = model.size, model.dtype
-        self.k = k = Kernel(shape.lanes)
+        self.k = k = Kernel(shape.lanes, SETTINGS, array_names(len(shape.batched)))
         self.record = Record._make([*(k.variable() for _ in Record._fields[1:]), self.vector()])
         k.end_record()
         self.member = g.minimum(self.record.member, k.setting("stop") - 1)  # spare lanes repeat the last member
@@ -57,11 +58,10 @@ class Sweep:
     def like(self, nodes: Sequence[Node]) -> list[Node]:
         return [self.k.variable(x.size, x.dtype) for x in nodes]
 
-    def read(self, array: str, offset: Operand, size: int, like: str = "") -> Node:
-        """Part of this member's row of `array`, which is laid out as the array `like`."""
-        like = like or array
-        start = self.member * self.k.setting(f"{like}_stride") + offset
-        return self.k.read(array, start, size, F64 if like == "clock" else self.dtype)
+    def read(self, array: str, offset: Operand, size: int, suffix: str = "") -> Node:
+        """Part of this member's row of one of the `TABLES`, or of its twin."""
+        start = self.member * self.k.setting(f"{array}_stride") + offset
+        return self.k.read(array + suffix, start, size, F64 if array == "clock" else self.dtype)
 
     def read_inputs(self, chosen: Sequence[int], suffix: str = "") -> list[Node]:
         sizes, batched = self.model.sizes, self.shape.batched

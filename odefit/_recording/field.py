@@ -1,6 +1,5 @@
 """A user's `f` with everything that it reads, as found by recording it once at the start of a solve."""
 
-import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -12,17 +11,16 @@ from torch import Tensor
 from .._inputs import tensors_in
 from .ledger import is_newer
 from .recorder import Recorder
-from .tape import GRADIENT, STATE, TIME, Call, Sighting, Site, Slot, Tape
+from .tape import GRADIENT, MOST_TAPES, STATE, TIME, Y_SLOT, Call, Sighting, Site, Slot, Tape
 
-_MOST_REMEMBERED = 128
 _tapes: dict[Any, Tape] = {}
-_lock = threading.Lock()
 
 # The user's f, with the tensors in `params` as a flat list.
 Model = Callable[[Tensor, Tensor, Sequence[Tensor]], Any]
+Leaves = Sequence[tuple[Tensor, bool]]  # those tensors, and whether each is batched
 
 
-@dataclass
+@dataclass(slots=True)
 class Field:
     model: Model
     code: Any  # identifies the source of f
@@ -46,13 +44,11 @@ class Field:
         sighting = self.tape.sightings.get(self.code) if self.tape else None
         if self.tape is None or sighting is None or sighting.sites is None:
             return Site("an operation", "f", 0)
-        return sighting.sites[position if self.tape.row is None else self.tape.derived["origins"][position]]
+        return sighting.sites[position if self.tape.origins is None else self.tape.origins[position]]
 
 
-def watch(
-    model: Model, t: Tensor, y: Tensor, leaves: Sequence[tuple[Tensor, bool]], **options: Any
-) -> tuple[Recorder, Any]:
-    """Call f under a recorder with the given options. `leaves` are the parameters and whether each is batched."""
+def watch(model: Model, t: Tensor, y: Tensor, leaves: Leaves, **options: Any) -> tuple[Recorder, Any]:
+    """Call f under a recorder with the given options."""
     recorder = Recorder(t, y)
     recorder.__dict__.update(options)
     seen = [recorder.parameter(*leaf) for leaf in leaves]
@@ -64,22 +60,24 @@ def watch(
     return recorder, result
 
 
-def record(
-    model: Model, code: Any, time: float, state: Tensor, leaves: Sequence[tuple[Tensor, bool]], **options: Any
-) -> Field:
-    """Record f at one point."""
-    # Autograd is on so that f may differentiate with respect to y, and so that work out of the recorder's sight shows.
+def point(time: float, state: Tensor) -> tuple[Tensor, Tensor]:
+    """Fresh `t` and `y`, which autograd follows: f may differentiate them, and work that the recorder misses shows."""
     tracked = not torch.is_inference_mode_enabled()
     t = torch.scalar_tensor(time, dtype=state.dtype, device=state.device).requires_grad_(tracked)
-    y = (state.clone() if tracked and state.is_inference() else state.detach()).requires_grad_(tracked)
-    with torch.set_grad_enabled(tracked):
+    y = state.detach().contiguous()
+    return t, (y.clone() if tracked and y.is_inference() else y).requires_grad_(tracked)
+
+
+def record(model: Model, code: Any, time: float, state: Tensor, leaves: Leaves, **options: Any) -> Field:
+    """Record f at one point."""
+    t, y = point(time, state)
+    with torch.set_grad_enabled(t.requires_grad):
         recorder, result = watch(model, t, y, leaves, hoists=True, **options)
         check_result(result, y.shape)
-        template = recorder.result(result)
-        numbers = [recorder.values[slot] for slot in recorder.number_slots]
+        template, numbers = recorder.result(result), recorder.numbers
         tape, obstacle = None, recorder.obstacle
         if obstacle is None:
-            tape = _intern(recorder, template, y)
+            tape = intern(recorder, template)
             sighting = tape.sightings.get(code)
             if sighting is None or sighting.numbers != numbers:
                 with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach):  # hides it from checkpoint
@@ -135,7 +133,9 @@ def origins(results: Sequence[Tensor], first_node: int) -> tuple[list[Tensor], b
     return leaves, older
 
 
-def _intern(recorder: Recorder, result: Any, y: Tensor) -> Tape:
+def intern(recorder: Recorder, result: Any) -> Tape:
+    """The one tape that all recordings of this structure share."""
+    y = recorder.values[Y_SLOT]
     key = (tuple(recorder.calls), tuple(recorder.sources), result, y.shape, y.dtype, recorder.altered)
     tape = _tapes.get(key)
     if tape is None:
@@ -145,10 +145,10 @@ def _intern(recorder: Recorder, result: Any, y: Tensor) -> Tape:
 
 
 def _remember(cache: dict[Any, Any], key: Any, value: Any) -> None:
-    with _lock:
-        cache[key] = value
-        if len(cache) > _MOST_REMEMBERED:
-            del cache[next(iter(cache))]
+    """Needs no lock, which a fork could leave held: each operation on the dict is atomic."""
+    cache[key] = value
+    for oldest in list(cache)[:-MOST_TAPES]:
+        cache.pop(oldest, None)
 
 
 def _repeats(first: Recorder, template: Any, second: Recorder, result: Any) -> bool:

@@ -11,7 +11,7 @@ from .._errors import user_frame
 from .._inputs import Batched, tensors_in
 from .tape import DYNAMIC, GRADIENT, INDEX, LITERAL, MEMBER, SEQUENCE, SLICE, STATE, TIME, VARYING, Site, Template
 
-_PLAIN = (int, float, bool, str, type(None), type(Ellipsis), torch.dtype, torch.device, torch.memory_format)
+PLAIN = (int, float, bool, str, type(None), type(Ellipsis), torch.dtype, torch.device, torch.memory_format)
 
 
 class Captured(BaseException):
@@ -58,6 +58,7 @@ class Ledger:
     obstacle: Site | None = None
     returned: Any = None
     altered = False
+    by_value = False  # the record depends on the values in some tensor, which it does not hold as an input
     hidden = False  # some tensor was computed out of the recorder's sight
     _written = _aliased = False
 
@@ -99,9 +100,13 @@ class Ledger:
         self.returned = value
         return self._encode(value, True)
 
+    @property
+    def numbers(self) -> list[float]:
+        return [self.values[slot] for slot in self.number_slots]
+
     def release(self) -> None:
-        """Let go of the call's values, which may be a network's activations."""
-        self.values, self.returned, self._originals = [], None, {}
+        """Let go of the call's tensors, which may be a network's activations."""
+        self.values, self.inputs, self.returned, self._originals = [], [], None, {}
 
     def substitute(self, value: Any) -> Any:
         """The value with `stand_ins` in place of captured tensors."""
@@ -176,7 +181,7 @@ class Ledger:
             self.number_slots.append(slot)
             self.sources.append((slot, kind))
             return slot
-        if kind in _PLAIN or kind is torch.Size:
+        if kind in PLAIN or kind is torch.Size:
             return LITERAL, kind, value
         if isinstance(value, list | tuple):
             return SEQUENCE, list if kind is list else tuple, tuple([self._encode(v, numbers) for v in value])
@@ -210,5 +215,6 @@ class Ledger:
                 if value.dtype == torch.bool:
                     self._block("a mask that selects a varying number of elements")
             elif self.values[1].is_cpu and value.is_cpu:
+                self.by_value = True
                 return INDEX, value.dtype, (value.shape, tuple(value.reshape(-1).tolist()))
         return self._encode(value, False)

@@ -116,6 +116,7 @@ class Recorder(Ledger, TorchFunctionMode):
             and name not in _KEPT
             and isinstance(result, Tensor)
         ):
+            self.by_value = True
             return result if id(result) in self._slots else self._constant(name, result, self._seen)
         self._note(name, function, templates, keywords, result, guarded)
         return result
@@ -214,6 +215,7 @@ class Recorder(Ledger, TorchFunctionMode):
 
     def _read(self, name: str, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         depends, tensor = self._depends(tensors_in(args)), self.substitute(args[0]).detach()
+        self.by_value = True
         site = here(f"a read of a tensor's value ({name.strip('_')})")
         continuous = tensor.is_floating_point() and name in ("item", "tolist", "numpy", "array", "__float__")
         shared = (
@@ -234,6 +236,7 @@ class Recorder(Ledger, TorchFunctionMode):
             options = {key: value for key, value in kwargs.items() if key in ("dtype", "device") and value is not None}
             return self.__torch_function__(Tensor.to, (), args, options)
         depends = self._depends(data)
+        self.by_value |= bool(data)
         if depends:
             site = here(f"torch.{name}" + ("([...]) of tensors" if name in FROM_DATA else " of a tensor's value"))
             self._block(site.what)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import torch
@@ -10,7 +11,7 @@ from torch import Tensor
 
 from .._signal import TERMS
 from .operations import COMPARISONS, LIKE, SHAPED_AS, STEPS, Kind, describe, names
-from .tape import DYNAMIC, SLICE, T_SLOT, TIME, Call, Slot, Tape, Template, fill, literal, operand_slots
+from .tape import DYNAMIC, MOST_TAPES, SLICE, T_SLOT, TIME, Call, Slot, Tape, Template, fill, literal, operand_slots
 
 _ZERO = literal(0.0)
 _LINEAR = names("add sub rsub neg positive to float double type_as mul div")
@@ -53,14 +54,8 @@ class Switches:
         return bool(self.crossings or self.samplings or self.scanned)
 
 
+@lru_cache(maxsize=MOST_TAPES)
 def find_switches(tape: Tape) -> Switches:
-    if "switches" not in tape.derived:
-        tape.derived["switches"] = _find(tape)
-    switches: Switches = tape.derived["switches"]
-    return switches
-
-
-def _find(tape: Tape) -> Switches:
     affine = {T_SLOT}
     folded: dict[int, int] = {}  # the slot of |x| -> the slot of x
     unknown: set[int] = set()  # results that a replay would not reproduce
@@ -198,6 +193,7 @@ def _signal_columns(tape: Tape, sampling: Sampling) -> int:
     return 1 + TERMS[sampling.kind] * math.prod(tape.slots[sampling.values].shape[1:])
 
 
+@lru_cache(maxsize=MOST_TAPES)
 def rewritten(tape: Tape, columns: int, batched: bool, position_column: int) -> Tape:
     """The tape with its switches answered from a row of the event table.
 
@@ -205,20 +201,16 @@ def rewritten(tape: Tape, columns: int, batched: bool, position_column: int) -> 
     becomes a polynomial whose origin and coefficients follow `position_column` in the row. It gains two equal inputs
     whose difference is added to it, through which the shadow trajectory moves it as it does a parameter.
     """
-    key = f"rewritten {columns} {batched}"
-    if key not in tape.derived:
-        tape.derived[key] = _Rewriter(tape, columns, batched, position_column).tape
-    result: Tape = tape.derived[key]
-    return result
+    return _Rewriter(tape, columns, batched, position_column).tape
 
 
 class _Rewriter:
     def __init__(self, old: Tape, columns: int, batched: bool, position_column: int) -> None:
         switches = find_switches(old)
+        self._origins: list[int] = []
         self.tape = new = replace(
-            old, calls=[], slots=list(old.slots), inputs=list(old.inputs), altered=True, derived={}
+            old, calls=[], slots=list(old.slots), inputs=list(old.inputs), altered=True, origins=self._origins
         )
-        self._origins = new.derived["origins"] = []  # for each call, the position of the one that it came from
         new.row = row = self._slot((columns,), TIME)
         deciding = {crossing.position for crossing in switches.crossings if crossing.decides}
         tabled = {sampling.position: sampling for sampling in switches.samplings if is_tabled(old, sampling)}

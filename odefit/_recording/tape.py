@@ -24,6 +24,7 @@ VARYING = DYNAMIC | MEMBER
 LITERAL, SEQUENCE, SLICE, INDEX = range(4)
 Template = Any
 T_SLOT, Y_SLOT = 0, 1
+MOST_TAPES = 128  # that are remembered, with what is worked out from them
 
 
 class Call(NamedTuple):
@@ -72,8 +73,8 @@ class Tape:
     overwritten: frozenset[int]  # fresh tensors that are later changed in place
     altered: bool  # running the tape is more exact than calling f
     row: int | None = None  # the slot of the segment's row of the event table
-    sightings: dict[Any, "Sighting"] = field(default_factory=dict)  # by f's code
-    derived: dict[str, Any] = field(default_factory=dict)  # what later stages worked out from the structure
+    sightings: dict[Any, Sighting] = field(default_factory=dict)  # by f's code
+    origins: list[int] | None = None  # if rewritten: for each call, the position of the one that it came from
 
     def run(
         self, given: Iterable[tuple[int, Any]], calls: Sequence[Call] | None = None, lift: Tensor | None = None

@@ -1,5 +1,7 @@
 """Reads the output times, and lays out the times of a solve as distances from t0."""
 
+import ctypes
+from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
@@ -16,7 +18,7 @@ from .._task import DIRECTION, END, FIRST_KNOT, LAST_SEGMENT, ORIGIN
 
 Array = NDArray[np.float64]
 _CPU = torch.device("cpu")
-_PLAIN = (torch.float64, torch.float32, torch.int64)
+_DTYPES = {torch.float64: np.float64, torch.float32: np.float32, torch.int64: np.int64}
 _MOST_REMEMBERED = 4096
 _ULPS = 3  # times this close, in their own dtype, coincide
 _EPS32, EPS64 = 2.0**-23, 2.0**-52
@@ -89,6 +91,11 @@ class Timeline:
     outputs: Array  # sorted distances from the origin
     order: NDArray[np.int64] | None  # the positions in `ts` that they came from, if those were not sorted
 
+    @cached_property
+    def start(self) -> float:
+        """The first member's origin."""
+        return float(self.origin[0, 0])
+
     @property
     def horizon(self) -> Array:
         return self.outputs[:, -1:]
@@ -126,19 +133,28 @@ class Timeline:
 
 def read_timeline(ts: Any, t0: Any) -> Timeline:
     """A fit gives the same times to thousands of solves, so short, plain ones are remembered by value."""
-    array = ts.numpy() if type(ts) is Tensor and ts.is_cpu and ts.dtype in _PLAIN and not ts.requires_grad else ts
-    if type(ts) in (list, tuple) and len(ts) <= _MOST_REMEMBERED and all(type(t) in (float, int) for t in ts):
-        array = np.array(ts, dtype=np.float64)
-    plain = (
-        type(array) is np.ndarray and array.ndim == 1 and array.dtype.kind in "fi" and len(array) <= _MOST_REMEMBERED
-    )
-    if plain and (t0 is None or type(t0) in (float, int)):
-        return _remembered_timeline(array.tobytes(), array.dtype, t0)
-    return _read_timeline(ts, t0)
+    plain = _as_bytes(ts) if t0 is None or type(t0) in (float, int) else None
+    return _read_timeline(ts, t0) if plain is None else _remembered_timeline(*plain, t0)
+
+
+def _as_bytes(ts: Any) -> tuple[bytes, Any] | None:
+    """The content and the NumPy dtype of a short vector of times that needs no gradient."""
+    kind = type(ts)
+    if kind is Tensor:
+        plain = ts.is_cpu and ts.layout is torch.strided and not ts.requires_grad and not ts.is_neg()
+        if plain and ts.dtype in _DTYPES and ts.ndim == 1 and 0 < ts.numel() <= _MOST_REMEMBERED:
+            ts = ts.contiguous()
+            return ctypes.string_at(ts.data_ptr(), ts.nbytes), _DTYPES[ts.dtype]
+    elif kind is np.ndarray:
+        if ts.ndim == 1 and ts.dtype.kind in "fi" and len(ts) <= _MOST_REMEMBERED:
+            return ts.tobytes(), ts.dtype
+    elif kind in (list, tuple, range) and len(ts) <= _MOST_REMEMBERED and {float, int}.issuperset(map(type, ts)):
+        return array("d", ts).tobytes(), np.float64
+    return None
 
 
 @lru_cache(maxsize=64)
-def _remembered_timeline(ts: bytes, dtype: np.dtype[Any], t0: float | None) -> Timeline:
+def _remembered_timeline(ts: bytes, dtype: Any, t0: float | None) -> Timeline:
     return _read_timeline(np.frombuffer(ts, dtype), t0)
 
 
@@ -216,9 +232,9 @@ def place_events(timeline: Timeline, events: Sequence[Times]) -> Knots:
     return Knots(distances, inside, np.where(distances > timeline.horizon, last_segment.max() + 1, ranks), last_segment)
 
 
-def join(arrays: Sequence[Array], rows: int = 1) -> Array:
-    rows = max(rows, *(len(array) for array in arrays))
-    return np.concatenate([np.broadcast_to(array, (rows, array.shape[1])) for array in arrays], axis=1)
+def join(parts: Sequence[Array], rows: int = 1) -> Array:
+    rows = max(rows, *map(len, parts))
+    return np.concatenate([np.broadcast_to(part, (rows, part.shape[1])) for part in parts], axis=1)
 
 
 def make_clock(timeline: Timeline, events: Sequence[Times] = (), knots: Knots | None = None) -> Tensor:

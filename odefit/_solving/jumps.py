@@ -19,7 +19,20 @@ from .._errors import warn
 from .._recording.field import Field, make_tape
 from .._recording.operations import describe
 from .._recording.switches import find_switches, jumps, side_of
-from .._recording.tape import DYNAMIC, GRADIENT, STATE, T_SLOT, Y_SLOT, Call, Site, Tape, assemble, fill, operand_slots
+from .._recording.tape import (
+    DYNAMIC,
+    GRADIENT,
+    MOST_TAPES,
+    STATE,
+    T_SLOT,
+    Y_SLOT,
+    Call,
+    Site,
+    Tape,
+    assemble,
+    fill,
+    operand_slots,
+)
 from .._task import DIRECTION, FIRST_KNOT, ORIGIN, Task
 from . import routing
 from .state import Start
@@ -49,18 +62,20 @@ def _is_switch(tape: Tape, call: Call) -> bool:
     return any(describe(other.function).name == "div" and other.args[1:] == call.outputs for other in tape.calls)
 
 
+@lru_cache(maxsize=MOST_TAPES)
+def _unknown_switches(tape: Tape) -> list[int]:
+    """The positions of the calls that jump at times which the solver does not know."""
+    known = find_switches(tape)
+    landed = {c.position for c in known.crossings} | {s.position for s in known.samplings}
+    varying = [i for i, call in enumerate(tape.calls) if call.outputs and tape.slots[call.outputs[0]].depends & DYNAMIC]
+    return [i for i in varying if i not in landed and _is_switch(tape, tape.calls[i])]
+
+
 def _moving_switches(field: Field, tape: Tape) -> list[int]:
-    """The positions of the calls that jump at times which the solver does not know and the parameters may move."""
-    if "jumps" not in tape.derived:
-        known = find_switches(tape)
-        landed = {c.position for c in known.crossings} | {s.position for s in known.samplings}
-        varying = [
-            i for i, call in enumerate(tape.calls) if call.outputs and tape.slots[call.outputs[0]].depends & DYNAMIC
-        ]
-        tape.derived["jumps"] = [i for i in varying if i not in landed and _is_switch(tape, tape.calls[i])]
-    depends = field.recorder.depends
-    return [
-        i for i in tape.derived["jumps"] if any(depends[x] & (STATE | GRADIENT) for x in operand_slots(tape.calls[i]))
+    """Those among them whose times the parameters may move."""
+    unknown, depends = _unknown_switches(tape), field.recorder.depends
+    return unknown and [
+        i for i in unknown if any(depends[x] & (STATE | GRADIENT) for x in operand_slots(tape.calls[i]))
     ]
 
 

@@ -11,17 +11,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._errors import warn
 from .._inputs import to_tensor
 from .._methods.tableaus import METHODS, TSIT5, Method
-from .._task import Tolerances
 
 SENSITIVITIES = ("auto", "adjoint", "forward", "backprop", "interpolating", "backsolve")
 ENGINES = ("auto", "native", "torch")
 # Below 1, every solve in the context aims at an error smaller by this factor. Analyses use it to test a loss.
 TIGHTENING: ContextVar[float] = ContextVar("tightening", default=1.0)
 _METHOD_NAMES = ("auto", *METHODS)
-_DEFAULT_TOLERANCES = {torch.float64: (1e-7, 1e-9), torch.float32: (1e-4, 1e-6)}
+_IMMUTABLE = frozenset({str, float, int, type(None)})
 
 
 class Options(NamedTuple):
@@ -36,6 +34,7 @@ class Options(NamedTuple):
     checkpoints: int | None
     engine: str
     raises: bool
+    tightening: float
 
 
 def _choice(name: str, value: Any, valid: Collection[str]) -> str:
@@ -76,6 +75,14 @@ def check_options(
     method: Any, rtol: Any, atol: Any, dt: Any, max_dt: Any, max_steps: Any, sensitivity: Any, checkpoints: Any,
     engine: Any, on_failure: Any,
 ) -> Options:  # fmt: skip
+    given = method, rtol, atol, dt, max_dt, max_steps, sensitivity, checkpoints, engine, on_failure, TIGHTENING.get()
+    return (_remembered_options if _IMMUTABLE.issuperset(map(type, given)) else _options)(*given)
+
+
+def _options(
+    method: Any, rtol: Any, atol: Any, dt: Any, max_dt: Any, max_steps: Any, sensitivity: Any, checkpoints: Any,
+    engine: Any, on_failure: Any, tightening: float,
+) -> Options:  # fmt: skip
     name = _choice("method", method, _METHOD_NAMES)
     chosen = METHODS.get(name, TSIT5)
     if dt is None and not chosen.adaptive:
@@ -98,14 +105,15 @@ def check_options(
             )
     raises = _choice("on_failure", on_failure, ("raise", "nan")) == "raise"
     max_steps = check_count("max_steps", max_steps)
-    if (factor := TIGHTENING.get()) < 1:
-        step, max_steps = step * max(factor ** (1 / chosen.order), 0.1), 10 * max_steps
+    if tightening < 1:
+        step, max_steps = step * max(tightening ** (1 / chosen.order), 0.1), 10 * max_steps
     rtol = None if rtol is None else check_number("rtol", rtol, "Leave it out for the default.", zero=True)
+    atol = None if atol is None else _absolute(atol)
     return Options(
         chosen,
         name == "auto",
         rtol,
-        None if atol is None else _absolute(atol),
+        atol,
         step,
         largest,
         max_steps,
@@ -113,34 +121,8 @@ def check_options(
         checkpoints,
         engine,
         raises,
+        tightening,
     )
 
 
-def check_tolerances(options: Options, dtype: torch.dtype, shape: torch.Size) -> Tolerances:
-    tolerances = _tolerances(options.rtol, options.atol, dtype, shape, TIGHTENING.get())
-    # A purely absolute tolerance is judged as if the state were of size one.
-    least = 4 * torch.finfo(dtype).eps
-    if options.rtol is not None and (options.rtol or tolerances.atol.min()) < least and options.method.adaptive:
-        remedy = "Use float64" if dtype == torch.float32 else "Ask for less"
-        warn(f"rtol={options.rtol:g} is beyond what {dtype} can reach, so {tolerances.rtol:.1e} is used. {remedy}.")
-    return tolerances
-
-
-@lru_cache(maxsize=32)
-def _tolerances(rtol: float | None, atol: Any, dtype: torch.dtype, shape: torch.Size, tightening: float) -> Tolerances:
-    rtol = _DEFAULT_TOLERANCES[dtype][0] if rtol is None else rtol
-    if not isinstance(atol, tuple):
-        each = np.array([_DEFAULT_TOLERANCES[dtype][1] if atol is None else atol])
-    elif atol[0] == shape[len(shape) - len(atol[0]) :]:
-        each = np.broadcast_to(np.reshape(atol[1], atol[0]), shape).flatten()
-    else:
-        raise ValueError(
-            f"atol has the shape {atol[0]}, but y0 has the shape {tuple(shape)}. "
-            "Give one number, or one for each component."
-        )
-    if rtol == 0 == each.min():
-        raise ValueError("rtol and atol are both zero, which no step can meet. Make at least one of them positive.")
-    info = torch.finfo(dtype)
-    rtol = min(rtol, max(tightening * rtol, 16 * info.eps))
-    # The smallest normal number keeps a component that stays at zero from dividing by zero.
-    return Tolerances(max(rtol, 4 * info.eps), np.maximum(tightening * each, info.tiny))
+_remembered_options = lru_cache(maxsize=64, typed=True)(_options)

@@ -1,6 +1,7 @@
 """Takes one call of `solve` from its raw arguments to a `Solution`."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,11 +16,12 @@ from .._recording.tape import T_SLOT, Call, operand_slots, slots_in
 from .._sensitivities.attach import without_autocast
 from .._task import Task
 from . import routing
-from .clock import Timeline, read_timeline
+from .accuracy import check_accuracy
+from .clock import Array, Timeline, read_timeline
 from .events import build_events
 from .failure import explain
 from .jumps import warn_of_missed_jumps
-from .options import Options, check_tolerances
+from .options import Options
 from .solution import Solution, Stats
 from .state import Builder, Start, record_field
 
@@ -39,9 +41,8 @@ class Request(NamedTuple):
     def sizes(self) -> dict[str, int]:
         """The number of members in each `Batched` argument."""
         named = [("y0", self.y0), ("ts", self.ts), ("t0", self.t0), ("breakpoints", self.breakpoints), *self.leaves]
-        named += [
-            (f"doses[{i}].{key}", value) for i, dose in enumerate(self.doses) for key, value in vars(dose).items()
-        ]
+        for i, dose in enumerate(self.doses):
+            named += [(f"doses[{i}].{key}", value) for key, value in vars(dose).items()]
         return {name: len(value) for name, value in named if isinstance(value, Batched)}
 
     def member(self, i: int, start: Start, timeline: Timeline) -> "Request":
@@ -78,9 +79,9 @@ def answer(request: Request, options: Options) -> tuple[Solution, SolveError | N
 
 def _answer(request: Request, options: Options, member: int | None) -> tuple[Solution, SolveError | None]:
     sizes = request.sizes()
-    members = _count_members(sizes)
+    members = _count_members(sizes) if sizes else None
     timeline = read_timeline(request.ts, request.t0)
-    start = record_field(request.f, request.y0, request.leaves, request.build, float(timeline.origin[0, 0]), member)
+    start = record_field(request.f, request.y0, request.leaves, request.build, timeline.start, member)
     field, y0 = start.field, start.y0
     if True in field.batched[field.parameters :]:
         signals = {
@@ -89,10 +90,7 @@ def _answer(request: Request, options: Options, member: int | None) -> tuple[Sol
             if field.batched[i] and i >= field.parameters
         }
         members = _count_members(sizes | signals)
-    tolerances = check_tolerances(options, y0.dtype, field.shape)
-    limits = routing.make_limits(
-        options, tolerances.rtol, y0.dtype, field.shape.numel(), timeline.longest, timeline.resolution
-    )
+    tolerances, limits = check_accuracy(options, y0.dtype, field.shape, timeline)
     if members is not None and field.tape is None:
         return _solve_singly(request, options, start, timeline, members)
     events = build_events(start, timeline, request.breakpoints, request.doses, options.method.adaptive)
@@ -104,8 +102,9 @@ def _answer(request: Request, options: Options, member: int | None) -> tuple[Sol
     )  # fmt: skip
     if torch.is_grad_enabled():
         task.differentiated = task.needs_gradient
-        refuse_cuts(field.recorder.cuts, needed_flags(task.differentiated, timeline.needs_gradient))
-    plan = routing.choose(task, options)
+        if field.recorder.cuts:
+            refuse_cuts(field.recorder.cuts, needed_flags(task.differentiated, timeline.needs_gradient))
+    plan = routing.choose(task.field, y0.device, options)
     outcome, method = routing.run(task, plan)
 
     ys, error, ok = outcome.ys, None, [True] * (members or 1)
@@ -118,12 +117,14 @@ def _answer(request: Request, options: Options, member: int | None) -> tuple[Sol
     field.recorder.release()
     if timeline.order is not None:
         ys = _in_given_order(ys, timeline, members)
-    report = outcome.report[:, _COUNTS]
-    steps, rejected, evaluations = (
-        torch.from_numpy(report.T.astype(np.int64)) if members else map(int, report.tolist()[0])
-    )
-    stats = Stats(steps, rejected, evaluations, plan.engine, method, plan.sensitivity)
+    stats = partial(_stats, outcome.report, members, plan, method)
     return _solution(request, timeline, ys, ok if members else ok[0], stats, error), error
+
+
+def _stats(report: Array, members: int | None, plan: routing.Plan, method: str) -> Stats:
+    counts = report[:, _COUNTS].T.astype(np.int64)
+    steps, rejected, evaluations = torch.from_numpy(counts) if members else counts[:, 0].tolist()
+    return Stats(steps, rejected, evaluations, plan.engine, method, plan.sensitivity)
 
 
 def _check_time_resolution(field: Field, timeline: Timeline) -> None:
@@ -139,12 +140,16 @@ def _check_time_resolution(field: Field, timeline: Timeline) -> None:
 
 
 def _solution(
-    request: Request, timeline: Timeline, ys: Tensor, ok: bool | list[bool], stats: Stats, error: SolveError | None
+    request: Request,
+    timeline: Timeline,
+    ys: Tensor,
+    ok: bool | list[bool],
+    stats: Callable[[], Stats],
+    error: SolveError | None,
 ) -> Solution:
-    mask = request.ts._mask() if isinstance(request.ts, Batched) else False
-    return Solution(
-        ys, stats, str(error or "Reached the last output time."), timeline.ts, ok, True if mask is None else mask
-    )
+    batched = isinstance(request.ts, Batched)
+    message = "Reached the last output time." if error is None else str(error)
+    return Solution(ys, message, stats, ok, timeline.ts, batched, request.ts._mask() if batched else None)
 
 
 def _about_members(error: SolveError, ok: list[bool]) -> SolveError:
@@ -193,4 +198,5 @@ def _solve_singly(
         for name in ("steps", "rejected", "f_evals")
     }
     method = "+".join(sorted({s.stats.method for s in solutions}, reverse=True))
-    return _solution(request, timeline, ys, ok, solutions[0].stats._replace(method=method, **counts), error), error
+    stats = partial(solutions[0].stats._replace, method=method, **counts)
+    return _solution(request, timeline, ys, ok, stats, error), error

@@ -10,18 +10,19 @@ import torch
 
 from .._eager.run import EagerRun
 from .._errors import warn
-from .._methods.control import Limits, Progress, Status
+from .._inputs import tensors_in
+from .._methods.control import Progress, Status
 from .._methods.tableaus import RODAS5P
 from .._native import program
 from .._native.run import NativeRun
+from .._recording.field import Field
 from .._recording.operations import describe
+from .._recording.tape import MOST_TAPES, Tape
 from .._sensitivities import continuous, forward
 from .._sensitivities.attach import attach
 from .._task import Derivatives, Outcome, Run, Task
 from .options import Options
 
-MOST_STIFF_COMPONENTS = 4000  # the dense Jacobian and its factors then take 256 MB
-_MOST_FIXED_STEPS = 1e9
 # An f of a batch with one of these is a deep network, which is at home in the torch engine and gets no warning.
 _NETWORK_LAYERS = ("conv", "batch_norm", "group_norm", "instance_norm", "layer_norm")
 # Arithmetic operations for each torch call of f, up to which compiled code is the faster (benchmarks/crossovers.py).
@@ -46,52 +47,46 @@ class Plan(NamedTuple):
     sensitivity: str
 
 
-@lru_cache(maxsize=64)
-def make_limits(
-    options: Options, rtol: float, dtype: torch.dtype, size: int, horizon: float, resolution: float
-) -> Limits:
-    """`resolution` is how far apart two times can be and still coincide."""
-    method, slack = options.method, 0.0
-    if method.implicit and size > MOST_STIFF_COMPONENTS:
-        raise ValueError(
-            f'method="stiff" factors a dense Jacobian, and takes at most {MOST_STIFF_COMPONENTS} components; y0 has '
-            f"{size}. If they are independent systems, wrap y0 in Batched. Otherwise use a coarser model."
-        )
-    if not method.adaptive:
-        if (count := horizon / options.dt) > _MOST_FIXED_STEPS:
-            raise ValueError(
-                f"dt={options.dt:g} would take {count:.3g} steps, and the limit is {_MOST_FIXED_STEPS:.0e}. "
-                "Use a larger dt."
-            )
-        slack = min(resolution + 1e-9 * options.dt, 0.1 * options.dt)
-    # Accuracy alone keeps h times the eigenvalue near 4 rtol^(1/order); Tsit5's stability ends at 3.5.
-    level = min(max(24 * rtol ** (1 / method.order), 1.0), 2.6 if method.order == 5 else 1.8)
-    # The stiff method takes a few hundred steps, each dearer as the Jacobian grows.
-    worthwhile = 300 * (1 + size / 30 + size**2 / 20_000)
-    switching = worthwhile if options.switches and size <= MOST_STIFF_COMPONENTS else math.inf
-    return Limits(options.dt, options.max_dt, options.max_steps, slack, 64 * torch.finfo(dtype).eps, level, switching)
+def choose(field: Field, device: torch.device, options: Options) -> Plan:
+    if field.tape is not None and device.type == "cpu" and (plan := _native_plan(field.tape, options)):
+        return plan
+    if options.engine != "torch" and options.sensitivity != "backprop":
+        _report_obstacle(field, device, options.engine == "native")
+    automatic = "backprop" if options.checkpoints is None else "adjoint"
+    return Plan("torch", automatic if options.sensitivity == "auto" else options.sensitivity)
 
 
-def choose(task: Task, options: Options) -> Plan:
-    native = options.engine != "torch" and options.sensitivity != "backprop" and _can_compile(task, options)
-    sensitivity = options.sensitivity
-    if sensitivity == "auto":
-        sensitivity = "adjoint" if native or task.checkpoints is not None else "backprop"
-    return Plan("native" if native else "torch", sensitivity)
+def _affordable(calls: int, demanded: bool) -> float:
+    return math.inf if demanded else _NATIVE_WORK_PER_CALL * (calls + 4)
 
 
-def _can_compile(task: Task, options: Options) -> bool:
-    demanded, field = options.engine == "native", task.field
-    if reason := program.beyond_reach(task):
+@lru_cache(maxsize=MOST_TAPES)
+def _native_plan(tape: Tape, options: Options) -> Plan | None:
+    if options.engine == "torch" or options.sensitivity == "backprop" or program.beyond_reach(tape):
+        return None
+    affordable = _affordable(len(tape.calls), options.engine == "native")
+    if program.measure(tape).elements > affordable:
+        return None
+    lowered, _, work = program.analyse(tape)
+    sensitivity = "adjoint" if options.sensitivity == "auto" else options.sensitivity
+    return Plan("native", sensitivity) if lowered and work <= affordable else None
+
+
+def _report_obstacle(field: Field, device: torch.device, demanded: bool) -> None:
+    """Raise if the native engine was demanded. Otherwise warn, if a rewritten f would be much faster."""
+    tape, site = field.tape, field.obstacle
+    reason = f"the state is on {device}, and it compiles for the CPU" if device.type != "cpu" else None
+    if reason := reason or (program.beyond_reach(tape) if tape else None):
         if demanded:
             raise ValueError(f'engine="native" cannot take this problem: {reason}. Use engine="torch" or "auto".')
-        return False
-    affordable = _NATIVE_WORK_PER_CALL * (len(field.recorder.calls) + 4)
-    if not demanded and program.least_work(field) > affordable:
-        return False  # torch's own kernels are faster, so nothing is lost
-    site = program.obstacle(task)
+        return
+    elements = program.measure(tape).elements if tape else sum(x.numel() for x in tensors_in(field.recorder.values))
+    if elements > _affordable(len(field.recorder.calls), demanded):
+        return  # torch's own kernels are faster, so nothing is lost
+    if tape and not (analysis := program.analyse(tape)).lowered:
+        site = field.site(analysis.unsupported)
     if site is None:
-        return demanded or (field.tape is not None and program.analyse(field.tape).work <= affordable)
+        return
     remedy = next(remedy for start, remedy in _REMEDIES.items() if site.what.startswith(start))
     if demanded:
         raise ValueError(f'engine="native" cannot compile f, which uses {site}. {remedy} Or use engine="torch".')
@@ -102,7 +97,6 @@ def _can_compile(task: Task, options: Options) -> bool:
             f"f uses {site}, which cannot be compiled, so this solve runs in the much slower torch engine. {remedy} "
             'Or pass engine="torch" to silence this.'
         )
-    return False
 
 
 def run(task: Task, plan: Plan) -> tuple[Outcome, str]:
@@ -160,4 +154,4 @@ def _run_once(task: Task, plan: Plan) -> Outcome:
         with torch.no_grad():
             backsolve = plan.sensitivity == "backsolve"
             derivatives = forward.Jacobian(engine) if discrete else continuous.Adjoint(engine, outcome, backsolve)
-    return Outcome(attach(derivatives, outcome.ys, task.tensors), *outcome[1:])
+    return Outcome(attach(derivatives, outcome.ys, task.tensors), outcome.report, outcome.ends, outcome.complete)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .._recording.field import Field
-from .._recording.switches import Switches, side_of
+from .._recording.switches import Switches, find_switches, side_of
 from .._recording.tape import T_SLOT, Y_SLOT, Tape, operand_slots
 from .clock import Array
 
@@ -44,7 +44,7 @@ class _Constant:
 
 @lru_cache(maxsize=16)
 def _scan(tape: Tape, given: Sequence[tuple[int, Any]], start: float, stop: float) -> Array:
-    switches: Switches = tape.derived["switches"]
+    switches = find_switches(tape)
     constants = [(slot, x.tensor if isinstance(x, _Constant) else x) for slot, x in given]
     constants.append((Y_SLOT, torch.zeros(tape.slots[Y_SLOT].shape, dtype=torch.float64, device="cpu")))
 

@@ -1,5 +1,6 @@
 """What `solve` returns."""
 
+from collections.abc import Callable
 from functools import cached_property
 from typing import NamedTuple
 
@@ -43,19 +44,24 @@ class Solution:
     """
 
     def __init__(
-        self, ys: Tensor, stats: Stats, message: str, times: Times, ok: bool | list[bool], lengths: Tensor | bool
-    ) -> None:
-        """Not for users. `lengths` is the mask of ragged times, or else whether the times were `Batched`."""
-        self.ys, self.stats, self.message = ys, stats, message
-        self._times, self._ok, self._lengths = times, ok, lengths
+        self, ys: Tensor, message: str, stats: Callable[[], Stats], ok: bool | list[bool], times: Times,
+        batched_times: bool, mask: Tensor | None,
+    ) -> None:  # fmt: skip
+        """Not for users: `solve` makes these."""
+        self.ys, self.message = ys, message
+        self._stats, self._ok, self._times, self._batched_times, self._mask = stats, ok, times, batched_times, mask
 
-    # Most solves are asked only for `ys`, so the other tensors are made on demand.
+    # Most solves are asked only for `ys`, so the rest is made on demand.
+
+    @cached_property
+    def stats(self) -> Stats:
+        return self._stats()
 
     @cached_property
     def ts(self) -> Tensor:
         ts, device = self._times.tensor.clone(), self.ys.device
         dtype = torch.float32 if device.type == "mps" else torch.float64
-        return to_tensor(ts[0] if self._lengths is False else ts, "ts", dtype, device)
+        return to_tensor(ts if self._batched_times else ts[0], "ts", dtype, device)
 
     @cached_property
     def ok(self) -> Tensor:
@@ -63,8 +69,8 @@ class Solution:
 
     @cached_property
     def mask(self) -> Tensor:
-        if isinstance(self._lengths, Tensor):
-            return self._lengths.to(self.ys.device)
+        if self._mask is not None:
+            return self._mask.to(self.ys.device)
         return torch.ones(self.ys.shape[: self.ok.ndim + 1], dtype=torch.bool, device=self.ys.device)
 
     def __repr__(self) -> str:

@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -15,8 +16,10 @@ from .._inputs import Batched, tensors_in, to_tensor
 from .._randomness import RandomState
 from .._recording.field import NUMPY_REMEDY, Field, Model, record
 from .._recording.ledger import Captured
+from .._recording.script import recognise_or_record
 
 _CPU = torch.device("cpu")
+_SHORT = 400  # elements that Python checks sooner than torch does
 Builder = Callable[[Iterator[Tensor]], Any]
 
 
@@ -69,8 +72,8 @@ def _placement(named: Sequence[tuple[str, Any]]) -> Placement | None:
     dtype, devices = None, {}
     for name, value in named:
         for tensor in (value,) if isinstance(value, Tensor) else tensors_in(getattr(value, "values", value)):
-            if tensor.is_floating_point():
-                dtype = tensor.dtype if dtype in (None, tensor.dtype) else torch.promote_types(dtype, tensor.dtype)
+            if (own := tensor.dtype).is_floating_point:
+                dtype = own if dtype is None or dtype is own else torch.promote_types(dtype, own)
                 if tensor.ndim or not tensor.is_cpu:  # as in torch, a CPU scalar goes with any device
                     devices[tensor.device] = name
     if len(devices) > 1:
@@ -80,6 +83,10 @@ def _placement(named: Sequence[tuple[str, Any]]) -> Placement | None:
 
 
 def _convert(value: Any, name: str, place: Placement) -> Tensor:
+    if type(value) is Tensor and value.dtype is place.dtype and value.device == place.device:
+        return value
+    if type(value) is list and {float}.issuperset(map(type, value)):
+        return torch.tensor(value, dtype=place.dtype, device=place.device)
     if isinstance(value, Batched):
         values = value.values
         exact = isinstance(values, Tensor) and name != "y0" and not (values.is_floating_point() or values.is_complex())
@@ -98,7 +105,8 @@ def _check_start(y0: Tensor, given: Any) -> None:
         raise ValueError(f"y0 is empty (its shape is {tuple(y0.shape)}). Give at least one component.")
     if isinstance(given, Batched) and given._lengths:
         raise ValueError(f"The members of y0 have the lengths {given._lengths!r:.80}. They must share one shape.")
-    if not (np.isfinite(y0.detach().numpy()).all() if y0.is_cpu else y0.isfinite().all()):
+    short = y0.is_cpu and y0.numel() <= _SHORT
+    if not (all(map(math.isfinite, y0.flatten().tolist())) if short else y0.isfinite().all()):
         values = y0.detach().cpu()
         where = tuple((~values.isfinite()).nonzero()[0].tolist())
         raise UnusableValue(
@@ -151,10 +159,12 @@ def record_field(
     while True:
         start = _convert(y0, "y0", place)
         _check_start(start, y0)
-        state = (start[0] if isinstance(y0, Batched) else start).contiguous()
+        state = start[0] if isinstance(y0, Batched) else start
         tensors = [(_convert(value, name, place), isinstance(value, Batched)) for name, value in leaves]
         try:
-            field = record(model, code, time, state, tensors, adopts=None if given else adopts, member=member)
+            field = recognise_or_record(
+                model, code, time, state, tensors, adopts=None if given else adopts, member=member
+            )
         except Captured as captured:
             tensor = captured.tensor
             dtype = torch.promote_types(place.dtype, tensor.dtype) if adopted else tensor.dtype
