@@ -20,6 +20,8 @@ ORIGIN, DIRECTION, END, LAST_SEGMENT, FIRST_KNOT = range(5)
 # Columns of the event table: the times between which f is evaluated, and the segment's own number. After these come
 # the coefficients of signals, then the infusion rates, if there are any.
 EARLIEST, LATEST, POSITION = range(3)
+# The columns of a report that count accepted steps, rejected steps and evaluations.
+COUNTS = slice(Progress._fields.index("steps"), Progress._fields.index("evaluations") + 1)
 # The memory that stored steps may take before an adjoint turns to checkpoints by itself.
 STORAGE_BYTES = 256 * 2**20
 

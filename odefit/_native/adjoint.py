@@ -4,13 +4,14 @@ import contextlib
 from collections.abc import Iterator, Sequence
 
 from .._methods.control import Progress
+from .._methods.steps import take_step
 from .._task import FIRST_KNOT, ORIGIN
 from . import graph as g
 from .derivatives import jvp, vjp
 from .graph import F64, Node, Operand
 from .kernel import Compiled
 from .lowering import Lowered
-from .model import Shape, interpolate, step_with_curve
+from .model import Shape, curve_of, interpolate
 from .sweep import Sweep
 
 
@@ -24,8 +25,8 @@ class _DerivativeSweep(Sweep):
         # The steps between a member's last output and its failure have no effect, and may have infinite slopes.
         self.live = record.accepted & (record.first_output < self.written)
         self.due = self.live & (self.output < record.stop_output)
-        step, self.curve_formula = step_with_curve(self.method, self.system, span.t, span.h, record.y)
-        self.end_formula = step.end
+        step = take_step(self.method, self.system, span.t, span.h, record.y)
+        self.end_formula, self.curve_formula = step.end, curve_of(self.method, self.system, step.stages)
         self.curve = self.like(self.curve_formula)
         self.value = interpolate(span, self.time, record.y, self.curve)
         self.times = [span.origin, span.start, span.stop] if self.timed else []

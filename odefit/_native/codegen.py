@@ -1,15 +1,16 @@
 """Turns a graph into straight-line code. Short arrays live in registers; long ones in memory, with fused loops."""
 
 import itertools
+import math
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
-from . import array_loops, linear_solver
+from . import array_loops, linear_solver, short_solver
 from . import graph as g
 from .graph import ELEMENTWISE, F64, Function, Node
-from .instructions import constant, instruction
+from .instructions import constant, inline, instruction
 from .ir import BYTES, SCALARS, Code, Module, Offset, number, vector
 
 SHORT = 4  # the longest array that is kept in registers
@@ -182,7 +183,9 @@ class Block:
 
     def _call(self, node: Node) -> None:
         inputs = [self.address(arg) for arg in node.args]
-        self._results[node] = [self.code.temporary(x.size, x.dtype) for x in node.attr.outputs]
+        places = {user.attr: self._places.get(user) for user in self._users[node] if user}
+        outputs = enumerate(node.attr.outputs)
+        self._results[node] = [places.get(i) or self.code.temporary(x.size, x.dtype) for i, x in outputs]
         self._invoke(node.attr, [*inputs, *self._results[node]])
 
     def _result(self, node: Node) -> None:
@@ -198,19 +201,37 @@ class Block:
             code.store(constant(1.0, dtype), unit, j, dtype)
             self._invoke(node.attr, [*inputs, unit, code.element(factors, code.add(0, j, n), dtype)])
             code.store("zeroinitializer", unit, j, dtype)
-        linear_solver.call(code, "factor", n, dtype, factors)
+        if n > SHORT:
+            linear_solver.call(code, "factor", n, dtype, factors)
+            return
+        entries = [self.element(node, i) for i in range(n * n)]
+        for i, value in enumerate(self._unrolled(short_solver.factor, n, entries, dtype)):
+            code.store(value, factors, i, dtype)
 
     def _solve(self, node: Node) -> None:
-        factors, right = node.args
-        if right not in self._registers:
-            self.address(right)
+        (factors, right), n = node.args, node.size
+        if n <= SHORT:
+            given = [self.element(right, i) for i in range(n)]
+            given += [self.element(factors, i) for i in range(n * n + math.comb(n, 2))]
+            solve = short_solver.solve_transposed if node.attr else short_solver.solve
+            self._registers[node] = self._unrolled(solve, n, given, node.dtype)
+            return
+        self.address(right)
         self.store(right, self._allocate(node))
         routine = "solve_transposed" if node.attr else "solve"
-        linear_solver.call(self.code, routine, node.size, node.dtype, self.address(factors), self._memory[node])
+        linear_solver.call(self.code, routine, n, node.dtype, self.address(factors), self._memory[node])
 
-    def offsets(self, node: Node) -> str:
-        """A float64 scalar as integers."""
-        return self.code.let(f"fptosi {vector(F64, self.lanes)} {self.element(node)} to {vector('i64', self.lanes)}")
+    def _unrolled(self, routine: Callable[..., list[Node]], n: int, given: Sequence[str], dtype: str) -> list[str]:
+        leaves = [g.leaf(1, dtype) for _ in given]
+        return inline(self.code, Function(leaves, routine(n, leaves)), given, self.lanes)
+
+    def holds(self, node: Node, place: str) -> bool:
+        """Whether the node was computed right at the place."""
+        return self._memory.get(node) == place
+
+    def rows(self, base: str, start: Node, dtype: str) -> list[str]:
+        """For each lane, the address in an array at that lane's value of a float64 scalar."""
+        return self.code.rows(base, self.element(start), F64, dtype)
 
     def _setting(self, node: Node) -> None:
         value = self.code.let(f"load double, ptr {self.code.place('%settings', 8 * node.attr)}")
@@ -224,13 +245,13 @@ class Block:
         code, dtype = self.code, node.dtype
         base = code.let(f"load ptr, ptr {code.place('%arrays', 8 * node.attr)}")
         shared = node.args[0].op == "const"
-        offsets = "" if shared else self.offsets(node.args[0])
+        rows = [] if shared else self.rows(base, node.args[0], dtype)
 
         def fetch(i: Offset) -> str:
             if shared:
                 place = code.place(base, code.add(int(node.args[0].attr) * BYTES[dtype], i, BYTES[dtype]))
                 return code.splat(code.let(f"load {SCALARS[dtype]}, ptr {place}"), dtype, self.lanes)
-            return code.gather(code.place(base, code.add(0, i, BYTES[dtype])), offsets, dtype)
+            return code.gather(rows, i, dtype)
 
         if node.size <= SHORT:
             self._registers[node] = [fetch(i) for i in range(node.size)]

@@ -88,7 +88,12 @@ def _chain(tangent: Node, slope: Operand, absorbing: bool) -> Node:
 
 
 def _sum(terms: Sequence[Node]) -> Node:
-    return sum(terms[1:], terms[0])
+    """Each product is fused with its addition."""
+    total = terms[0]
+    for term in terms[1:]:
+        other, product = (total, term) if term.op == "mul" else (term, total)
+        total = apply("fma", *product.args, other) if product.op == "mul" else total + term
+    return total
 
 
 def jvp(outputs: Sequence[Node], tangents: Mapping[Node, Node]) -> list[Node]:

@@ -11,7 +11,7 @@ from . import graph as g
 from .graph import F64, Node
 from .kernel import Compiled
 from .lowering import Lowered
-from .model import Shape, System, interpolate, step_with_curve
+from .model import Shape, System, curve_of, interpolate
 from .sweep import Sweep
 
 Scalars = TypeVar("Scalars", Progress, Shadow)
@@ -41,12 +41,12 @@ class ForwardSweep(Sweep):
     def _attempt(self, t: Node, h: Node, y: Node, slope: Node, *given: Node) -> list[Node]:
         active, passive, row, rtol, atol = given
         system = System(self.model, active, passive, row)
-        step, curve = step_with_curve(self.method, system, t, h, y, slope if self.method.reuses_slope else None)
+        step = steps.take_step(self.method, system, t, h, y, slope if self.method.reuses_slope else None)
         allowed = steps.tolerance(g, y, step.end, rtol, atol)
         estimate = step.error() if self.method.adaptive else y - y
         change, move = steps.stiffness_norms(g, step, allowed) if self.method.reuses_slope else (0.0, g.const(1.0, F64))
         error = steps.error_norm(g, estimate, step.end, allowed)
-        return [step.end, step.stages[-1], step.stages[0], estimate, allowed, error, change / move, *curve]
+        return [step.end, estimate, allowed, error, change / move, *step.stages]
 
     def build(self) -> Compiled:
         k, record = self.k, self.record
@@ -104,7 +104,8 @@ class ForwardSweep(Sweep):
         k.assign({record.stop: target})
         given = (*self.prepared, self.row, self.rtol, self.atol)
         trial = self.attempt.call(span.t, span.h, record.y, self.slope, *given)
-        end, slope, estimate, allowed, error, eigenvalue, *curve = k.keep(*trial[:2], *trial[3:])
+        end, estimate, allowed, error, eigenvalue, *stages = k.keep(*trial)
+        slope = stages[-1]
         if self.method.adaptive:
             with k.when(k.setting("shadowed") & self.running & shadow.is_active(self.shadow)):
                 self._step_shadow(Path(record.y, slope, end, estimate, eigenvalue), allowed, error)
@@ -125,7 +126,7 @@ class ForwardSweep(Sweep):
             changes[self.slope] = g.where(accepted, slope, self.slope)
         k.assign(changes)
         with k.when(record.accepted):
-            self._write_outputs(curve)
+            self._write_outputs(stages)
             k.assign({record.stop_output: at.outputs})
             k.push_record()
 
@@ -156,7 +157,7 @@ class ForwardSweep(Sweep):
         beside = y + (carried + shadow.kick(g, self.shadow, precision) * push)
         system = System(self.model, prepared[0], prepared[1], self.row)
         slope = system.called(span.t, beside) if self.method.reuses_slope else y
-        end, _, slope, estimate, _, _, eigenvalue, *_ = self.attempt.call(
+        end, estimate, _, _, eigenvalue, slope, *_ = self.attempt.call(
             span.t, span.h, beside, slope, *prepared, self.row, self.rtol, self.atol
         )
         share, least = (g.cast(x, self.dtype) for x in shadow.bounds(g, self.shadow, precision, self.at))
@@ -173,11 +174,13 @@ class ForwardSweep(Sweep):
             }
         )
 
-    def _write_outputs(self, curve: list[Node]) -> None:
+    def _write_outputs(self, stages: list[Node]) -> None:
         """An output at a knot belongs to the step that starts there, so it comes after a dose."""
         k, at = self.k, self.at
         limit = g.where(g.eq(at.status, Status.DONE), math.inf, self.span.stop)
         due = self.record.accepted & (self.upcoming < limit)
+        with k.when(due):
+            curve = k.keep(*curve_of(self.method, self.system, stages))
         with k.repeat(due):
             value = interpolate(self.span, self.upcoming, self.record.y, curve)
             k.write(due, "ys", self.output_offset(at.outputs), value)

@@ -40,10 +40,8 @@ def instruction(code: Code, node: Node, args: Sequence[str], width: int) -> str:
             return code.let(f"fneg {kind} {args[0]}")
         case "where":
             return code.select(code.truth(args[0], dtype, width), args[1], args[2], dtype, width)
-        case "maximum" | "minimum":  # NaN in either operand gives NaN
-            wins = code.let(f"fcmp {'ogt' if op == 'maximum' else 'olt'} {kind} {args[0]}, {args[1]}")
-            best = code.select(wins, args[0], args[1], dtype, width)
-            return code.select(code.let(f"fcmp uno {kind} {args[0]}, {args[0]}"), args[0], best, dtype, width)
+        case "maximum" | "minimum":
+            return _extreme(code, node, args, width)
         case "scale":  # a product that is zero whenever its first factor is
             product = code.let(f"fmul {kind} {args[0]}, {args[1]}")
             return code.select(code.truth(args[0], dtype, width), product, "zeroinitializer", dtype, width)
@@ -62,20 +60,37 @@ def instruction(code: Code, node: Node, args: Sequence[str], width: int) -> str:
         case "power_of_two" | "exponent" | "mantissa":
             return _bits(code, op, args[0], dtype, width)
     if op in EXPANSIONS and width > 1:
-        order = _expansion(op, dtype)
-        values = {
-            node: constant(node.attr, dtype) if node.op == "const" else args[0] for node in order if not node.args
-        }
-        for step in order:
-            if step.args:
-                values[step] = instruction(code, step, [values[arg] for arg in step.args], width)
-        return values[order[-1]]
+        return inline(code, _expansion(op, dtype), args, width)[0]
     return _library_call(code, op, args, dtype, width)
 
 
+def inline(code: Code, function: g.Function, args: Sequence[str], width: int) -> list[str]:
+    """Apply a function that is elementwise throughout to registers."""
+    values = dict(zip(function.inputs, args, strict=True))
+    for node in g.topological(function.outputs):
+        if node.op == "const":
+            values[node] = constant(node.attr, node.dtype)
+        elif node.args:
+            values[node] = instruction(code, node, [values[arg] for arg in node.args], width)
+    return [values[node] for node in function.outputs]
+
+
 @cache
-def _expansion(op: str, dtype: str) -> list[Node]:
-    return g.topological([EXPANSIONS[op](g.leaf(1, dtype))])
+def _expansion(op: str, dtype: str) -> g.Function:
+    return g.trace(lambda x: [EXPANSIONS[op](x)], g.leaf(1, dtype))
+
+
+def _extreme(code: Code, node: Node, args: Sequence[str], width: int) -> str:
+    """The larger or the smaller operand, and NaN if either is."""
+    kind, known = vector(node.dtype, width), [x.op == "const" and x.attr == x.attr for x in node.args]
+    first, second = args[::-1] if known[1] else args
+    wins = code.let(f"fcmp {'ogt' if node.op == 'maximum' else 'olt'} {kind} {first}, {second}")
+    best = code.select(wins, first, second, node.dtype, width)  # one instruction, which keeps a NaN in the second
+    return (
+        best
+        if any(known)
+        else code.select(code.let(f"fcmp uno {kind} {first}, {first}"), first, best, node.dtype, width)
+    )
 
 
 def _bits(code: Code, op: str, x: str, dtype: str, width: int) -> str:

@@ -215,30 +215,31 @@ class Code:
         kind = vector(dtype, width)
         return self.let(f"select <{width} x i1> {mask}, {kind} {yes}, {kind} {no}")
 
-    def gather(self, base: str, offsets: str, dtype: str) -> str:
-        """Load one number for each lane, from `base` at that lane's offset."""
-        lanes, kind, addresses = self.lanes, vector(dtype, self.lanes), self._addresses(base, offsets, dtype)
-        if lanes == 1:
-            return self.load(addresses, 0, dtype)
-        name = f"@llvm.masked.gather.v{lanes}{dtype}.v{lanes}p0"
-        self.module.declare(f"{kind} {name}(<{lanes} x ptr>, i32, <{lanes} x i1>, {kind})")
-        every = f"<{lanes} x i1> splat (i1 true)"
-        return self.let(f"call {kind} {name}(<{lanes} x ptr> {addresses}, i32 {BYTES[dtype]}, {every}, {kind} poison)")
+    # Processors' own gathers and scatters are slower than these single moves, and LLVM's stand-ins branch on each lane.
 
-    def scatter(self, value: str, base: str, offsets: str, dtype: str, mask: str = "splat (i1 true)") -> None:
-        """The reverse of `gather`. With a single lane the caller must test the mask."""
-        lanes, kind, addresses = self.lanes, vector(dtype, self.lanes), self._addresses(base, offsets, dtype)
-        if lanes == 1:
-            self.store(value, addresses, 0, dtype)
-            return
-        name = f"@llvm.masked.scatter.v{lanes}{dtype}.v{lanes}p0"
-        self.module.declare(f"void {name}({kind}, <{lanes} x ptr>, i32, <{lanes} x i1>)")
-        self.do(
-            f"call void {name}({kind} {value}, <{lanes} x ptr> {addresses}, i32 {BYTES[dtype]}, <{lanes} x i1> {mask})"
-        )
-
-    def _addresses(self, base: str, offsets: str, dtype: str) -> str:
+    def rows(self, base: str, offsets: str, kind: str, dtype: str) -> list[str]:
+        """For each lane, an address in an array of `dtype`. The offsets are whole numbers of the floating `kind`."""
         if self.lanes == 1:
-            offset = self.let(f"extractelement <1 x i64> {offsets}, i32 0")
-            return self.let(f"getelementptr {SCALARS[dtype]}, ptr {base}, i64 {offset}")
-        return self.let(f"getelementptr {SCALARS[dtype]}, ptr {base}, <{self.lanes} x i64> {offsets}")
+            numbers = [self.let(f"extractelement {vector(kind, 1)} {offsets}, i32 0")]
+        else:  # volatile, since the lanes are sooner read back from memory than shuffled out of a register
+            cell = self.cell(vector(kind, self.lanes), offsets)
+            places = [self.place(cell, lane * BYTES[kind]) for lane in range(self.lanes)]
+            numbers = [self.let(f"load volatile {SCALARS[kind]}, ptr {place}") for place in places]
+        wholes = [self.let(f"fptosi {SCALARS[kind]} {number} to i64") for number in numbers]
+        return [self.let(f"getelementptr {SCALARS[dtype]}, ptr {base}, i64 {whole}") for whole in wholes]
+
+    def _in_row(self, row: str, index: Offset, dtype: str) -> str:
+        return self.place(row, self.add(0, index, BYTES[dtype]))
+
+    def gather(self, rows: Sequence[str], index: Offset, dtype: str) -> str:
+        """Load one number from each lane's row."""
+        value, scalar = "poison", SCALARS[dtype]
+        for lane, row in enumerate(rows):
+            item = self.let(f"load {scalar}, ptr {self._in_row(row, index, dtype)}")
+            value = self.let(f"insertelement {vector(dtype, self.lanes)} {value}, {scalar} {item}, i32 {lane}")
+        return value
+
+    def scatter(self, value: str, rows: Sequence[str], index: Offset, dtype: str) -> None:
+        for lane, row in enumerate(rows):
+            item = self.let(f"extractelement {vector(dtype, self.lanes)} {value}, i32 {lane}")
+            self.do(f"store {SCALARS[dtype]} {item}, ptr {self._in_row(row, index, dtype)}")

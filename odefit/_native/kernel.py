@@ -17,7 +17,7 @@ from typing import Any
 from . import graph as g
 from .codegen import SHORT, Block
 from .graph import F64, Node, Operand
-from .ir import BYTES, Arena, Code, Module, Offset, vector
+from .ir import Arena, Code, Module, Offset, vector
 
 _SIGNATURE = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_char_p] * 2, *[ctypes.c_void_p] * 3, ctypes.c_int64)
 _MARGIN = 128  # bytes that a loop over whole registers may read past an array
@@ -81,9 +81,12 @@ class Kernel:
             for target, x in values.items()
         ]
         block, places = self._block(nodes, list(values))
-        for node in block.outputs:
+        moves = [
+            (node, place) for node, place in zip(block.outputs, places, strict=True) if not block.holds(node, place)
+        ]
+        for node, _ in moves:
             block.detach(node)
-        for node, place in zip(block.outputs, places, strict=True):
+        for node, place in moves:
             block.store(node, place)
 
     def keep(self, *values: Node) -> list[Node]:
@@ -96,18 +99,21 @@ class Kernel:
         """In the masked lanes, store the value in the caller's array, or add it there, unless the address is zero."""
         code, dtype = self._code, value.dtype
         base = code.let(f"load ptr, ptr {code.place('%arrays', 8 * self._arrays[array])}")
-        with code.when(code.let(f"icmp ne ptr {base}, null")):
-            block, _ = self._block([mask, start, value])
-            lanes = code.truth(block.element(block.outputs[0]), mask.dtype, self.lanes)
-            with code.when(code.any(lanes)):
-                offsets = block.offsets(block.outputs[1])
-                for i, item in self._elements(block, block.outputs[2]):
-                    place = code.place(base, code.add(0, i, BYTES[dtype]))
-                    if add:
-                        item = code.let(
-                            f"fadd {vector(dtype, self.lanes)} {code.gather(place, offsets, dtype)}, {item}"
-                        )
-                    code.scatter(item, place, offsets, dtype, lanes)
+        with code.when(code.let(f"icmp ne ptr {base}, null")), self.when(mask):
+            if self.lanes == 1:
+                block, _ = self._block([start, value])
+                rows = block.rows(base, block.outputs[0], dtype)
+            else:  # the other lanes write to scratch memory, which costs less than a branch for each
+                block, _ = self._block([g.where(mask, start, -1.0), value])
+                spare = code.temporary(value.size, dtype)
+                rows = [
+                    code.let(f"select i1 {code.let(f'icmp ult ptr {row}, {base}')}, ptr {spare}, ptr {row}")
+                    for row in block.rows(base, block.outputs[0], dtype)
+                ]
+            for i, item in self._elements(block, block.outputs[1]):
+                if add:
+                    item = code.let(f"fadd {vector(dtype, self.lanes)} {code.gather(rows, i, dtype)}, {item}")
+                code.scatter(item, rows, i, dtype)
 
     def _elements(self, block: Block, node: Node) -> Iterator[tuple[Offset, str]]:
         if node.size <= SHORT:

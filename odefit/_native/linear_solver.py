@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from .graph import F64
 from .instructions import constant
-from .ir import Code, Module, Offset, vector
+from .ir import BYTES, Code, Module, Offset, vector
 
 _SPARSE_FROM = 12  # below this size, looking for zeros costs more than it saves
 
@@ -76,12 +76,13 @@ class _Routine:
 
     def swap(self, array: str, k: Offset) -> None:
         """Exchange element k with the pivot of step k."""
-        code, lanes, integers = self.code, self.lanes, vector("i64", self.lanes)
-        row = code.let(f"fptosi {self.kind} {self.get(self.column(self.n), k)} to {integers}")
-        within = ", ".join(f"i64 {lane}" for lane in range(lanes))
-        offsets = code.let(f"add {integers} {code.let(f'mul {integers} {row}, splat (i64 {lanes})')}, <{within}>")
-        mine, theirs = self.get(array, k), code.gather(array, offsets, self.dtype)
-        code.scatter(mine, array, offsets, self.dtype)
+        code, dtype = self.code, self.dtype
+        offsets = code.let(f"fmul {self.kind} {self.get(self.column(self.n), k)}, {constant(self.lanes, dtype)}")
+        rows = [
+            code.place(row, lane * BYTES[dtype]) for lane, row in enumerate(code.rows(array, offsets, dtype, dtype))
+        ]
+        mine, theirs = self.get(array, k), code.gather(rows, 0, dtype)
+        code.scatter(mine, rows, 0, dtype)
         self.set(array, k, theirs)
 
     def limit(self, k: Offset, which: int) -> Offset:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from .._methods.steps import Step, mean_slope, take_step
+from .._methods.steps import mean_slope
 from .._methods.tableaus import Method
 from .._task import EARLIEST, LATEST
 from . import graph as g
@@ -132,12 +132,9 @@ class Span(NamedTuple):
         return self.direction * (self.stop - self.start)
 
 
-def step_with_curve(
-    method: Method, system: System, t: Node, h: Node, y: Node, slope: Node | None = None
-) -> tuple[Step, list[Node]]:
-    """A step, and the chord and bends of its dense output."""
-    step = take_step(method, system, t, h, y, slope)
-    return step, [system.blend(weights, step.stages) for weights in (method.b, *method.bends)]
+def curve_of(method: Method, system: System, stages: Sequence[Node]) -> list[Node]:
+    """The chord and the bends of a step's dense output."""
+    return [system.blend(weights, stages) for weights in (method.b, *method.bends)]
 
 
 def interpolate(span: Span, time: Node, y: Node, curve: Sequence[Node]) -> Node:

@@ -33,7 +33,7 @@ _JOB_WORK = 2e5  # in one step of all of a job's members, at the least
 _MOST_JOBS = 64
 _MOST_COPIED = 2**16  # elements of a constant that is copied, in case NumPy changes it before the backward pass
 _COLUMNS, _OUTPUTS = len(Progress._fields), Progress._fields.index("outputs")
-_DONE = float(Status.DONE)
+_DONE, _STIFF = float(Status.DONE), float(Status.STIFF)
 _ZEROS = {torch.float32: array("f", [0.0]), torch.float64: array("d", [0.0])}
 
 
@@ -163,7 +163,7 @@ class NativeRun:
         self._each_job(solve)
         rows = np.ndarray((members, _COLUMNS), "d", report)
         complete = report[::_COLUMNS].count(_DONE) == members
-        if not complete:
+        if not complete and report[::_COLUMNS].count(_STIFF) < members:  # else the stiff method will replace all of it
             ys.numpy().reshape(members, task.outputs, -1)[np.arange(task.outputs) >= rows[:, _OUTPUTS, None]] = np.nan
         return Outcome(ys, rows, np.ndarray((members, task.size), ends.typecode, ends), complete)
 

@@ -14,7 +14,7 @@ from .._methods.control import Progress, Status
 from .._recording.field import Field, needed_flags, refuse_cuts
 from .._recording.tape import T_SLOT, Call, operand_slots, slots_in
 from .._sensitivities.attach import without_autocast
-from .._task import Task
+from .._task import COUNTS, Task
 from . import routing
 from .accuracy import check_accuracy
 from .clock import Array, Timeline, read_timeline
@@ -24,8 +24,6 @@ from .jumps import warn_of_missed_jumps
 from .options import Options
 from .solution import Solution, Stats
 from .state import Builder, Start, record_field
-
-_COUNTS = slice(Progress._fields.index("steps"), Progress._fields.index("evaluations") + 1)
 
 
 class Request(NamedTuple):
@@ -122,7 +120,7 @@ def _answer(request: Request, options: Options, member: int | None) -> tuple[Sol
 
 
 def _stats(report: Array, members: int | None, plan: routing.Plan, method: str) -> Stats:
-    counts = report[:, _COUNTS].T.astype(np.int64)
+    counts = report[:, COUNTS].T.astype(np.int64)
     steps, rejected, evaluations = torch.from_numpy(counts) if members else counts[:, 0].tolist()
     return Stats(steps, rejected, evaluations, plan.engine, method, plan.sensitivity)
 

@@ -5,13 +5,12 @@ from dataclasses import replace
 from functools import lru_cache
 from typing import NamedTuple
 
-import numpy as np
 import torch
 
 from .._eager.run import EagerRun
 from .._errors import warn
 from .._inputs import tensors_in
-from .._methods.control import Progress, Status
+from .._methods.control import Status
 from .._methods.tableaus import RODAS5P
 from .._native import program
 from .._native.run import NativeRun
@@ -20,7 +19,7 @@ from .._recording.operations import describe
 from .._recording.tape import MOST_TAPES, Tape
 from .._sensitivities import continuous, forward
 from .._sensitivities.attach import attach
-from .._task import Derivatives, Outcome, Run, Task
+from .._task import COUNTS, Derivatives, Outcome, Run, Task
 from .options import Options
 
 # An f of a batch with one of these is a deep network, which is at home in the torch engine and gets no warning.
@@ -29,7 +28,6 @@ _NETWORK_LAYERS = ("conv", "batch_norm", "group_norm", "instance_norm", "layer_n
 _NATIVE_WORK_PER_CALL = 150_000
 
 
-_IS_COUNT = np.isin(Progress._fields, ("steps", "rejected", "evaluations"))
 _REMEDIES: dict[str | tuple[str, ...], str] = {
     ("a read", "torch."): (
         "Keep values as tensors: use torch.where in place of `if`, torch's functions in place of math's or NumPy's, "
@@ -119,10 +117,12 @@ def _redo(task: Task, plan: Plan, first: Outcome, chosen: list[int]) -> Outcome:
     """Replace some members' outcomes by new ones. Their counts add up."""
     if len(chosen) == len(first.report):
         second = _run_once(task, plan)
-        return second._replace(report=np.where(_IS_COUNT, second.report + first.report, second.report))
+        second.report[:, COUNTS] += first.report[:, COUNTS]
+        return second
     members, report = torch.tensor(chosen, device="cpu"), first.report.copy()
     second = _run_once(task.select(members), plan)
-    report[chosen] = np.where(_IS_COUNT, second.report + first.report[chosen], second.report)
+    report[chosen] = second.report
+    report[chosen, COUNTS] += first.report[chosen, COUNTS]
     members = members.to(task.y0.device)
     ends = torch.as_tensor(first.ends, device=task.y0.device).index_copy(
         0, members, torch.as_tensor(second.ends, device=task.y0.device)

@@ -3,6 +3,7 @@
 import copy
 import inspect
 import math
+from array import array
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -85,8 +86,8 @@ def _placement(named: Sequence[tuple[str, Any]]) -> Placement | None:
 def _convert(value: Any, name: str, place: Placement) -> Tensor:
     if type(value) is Tensor and value.dtype is place.dtype and value.device == place.device:
         return value
-    if type(value) is list and {float}.issuperset(map(type, value)):
-        return torch.tensor(value, dtype=place.dtype, device=place.device)
+    if type(value) is list and set(map(type, value)) == {float}:  # much quicker than torch.tensor
+        return to_tensor(torch.frombuffer(array("d", value), dtype=torch.float64), name, *place)
     if isinstance(value, Batched):
         values = value.values
         exact = isinstance(values, Tensor) and name != "y0" and not (values.is_floating_point() or values.is_complex())
