@@ -2,7 +2,7 @@
 
 import contextlib
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -12,10 +12,16 @@ from .._inputs import tensors_in
 from .._randomness import RandomState
 from .._recording.field import check_result, needed_flags, origins, refuse_cuts, watch
 from .._recording.recorder import Recorder
-from .._recording.tape import GRADIENT, T_SLOT, Y_SLOT, Tape, assemble, fill
+from .._recording.tape import GRADIENT, Tape, assemble
 from .._task import Task
+from .replay import replay_of
+
+# f of the time and the flat state: `(size,)` for one system, and `(members, size)` for an ensemble.
+Slope = Callable[[Any, Tensor], Tensor]
 
 REMEDY = 'Use sensitivity="backprop", which never calls f again.'
+# Beyond this many elements in a tensor, a replay saves nothing, and f itself frees its temporaries sooner.
+_MOST_REPLAYED_ELEMENTS = 4096
 
 
 def changed(what: str) -> RuntimeError:
@@ -26,32 +32,25 @@ def changed(what: str) -> RuntimeError:
 
 
 class Evaluator(ABC):
-    """Gives f on flat states: `(size,)` for one member, and `(members, size)` for an ensemble."""
+    """Gives f on flat states."""
 
-    opaque = grad_mode = False
+    opaque = False  # whether f has no tape
+    grad_mode = False  # whether the solve began with autograd on, and f may yet meet tensors that need a gradient
     unseen = 0  # which of time and state f uses in a way that autograd cannot follow
 
     def __init__(self, task: Task) -> None:
         self.task, self.field = task, task.field
 
-    def __call__(
-        self, t: Tensor, y: Tensor, row: Tensor | None, inputs: Sequence[Tensor], batched: Sequence[bool]
-    ) -> Tensor:
-        if self.task.members is None:
-            return self._flat(t, y, row, *inputs)
-        axes = (0, 0, None if row is None else 0, *(0 if varies else None for varies in batched))
-        result: Tensor = torch.vmap(self._flat, axes)(t.reshape(-1), y, row, *inputs)
-        return result
-
-    def _flat(self, t: Tensor, y: Tensor, row: Tensor | None, *inputs: Tensor) -> Tensor:
-        shape = self.field.shape
-        if len(shape) == 1:
-            return assemble(self._evaluate(t, y, row, inputs), y)
-        return assemble(self._evaluate(t, y.view(shape), row, inputs), y).reshape(-1)
-
     @abstractmethod
-    def _evaluate(self, t: Tensor, y: Tensor, row: Tensor | None, inputs: Sequence[Tensor]) -> Any:
-        """What f returns for one member."""
+    def bind(self, inputs: Sequence[Tensor], batched: Sequence[bool], row: Tensor | None) -> tuple[Slope, bool]:
+        """f for these inputs and this row of the event table, and whether it needs the time, or may be given None.
+
+        Work that depends on the inputs alone may be done now, so use the result in the present mode of autograd.
+        """
+
+    def _flattened(self, f: Callable[..., Tensor]) -> Callable[..., Tensor]:
+        shape = self.field.shape
+        return f if len(shape) == 1 else lambda t, y, *others: f(t, y.view(shape), *others).reshape(-1)
 
     @abstractmethod
     def again(self, random: RandomState | None = None) -> contextlib.AbstractContextManager[None]:
@@ -78,17 +77,21 @@ class Replayed(Evaluator):
     def __init__(self, task: Task, tape: Tape) -> None:
         super().__init__(task)
         self._tape = tape
-        self._numbers = list(zip(tape.numbers, self.field.numbers, strict=True))
-        self._callable = task.members is None and not tape.altered
+        self._callable = task.members is None and not tape.altered  # whether f itself may stand in for its tape
 
-    def _evaluate(self, t: Tensor, y: Tensor, row: Tensor | None, inputs: Sequence[Tensor]) -> Any:
-        tape, field = self._tape, self.field
-        if self._callable and all(a is b for a, b in zip(inputs, field.inputs, strict=True)):
-            return field.model(t, y, inputs[: field.parameters])
-        given = [(T_SLOT, t), (Y_SLOT, y), *zip(tape.inputs, inputs, strict=True), *self._numbers]
-        if tape.row is not None:
-            given.append((tape.row, row))
-        return fill(tape.result, tape.run(given, lift=y if tape.overwritten and self.task.members else None))
+    def bind(self, inputs: Sequence[Tensor], batched: Sequence[bool], row: Tensor | None) -> tuple[Slope, bool]:
+        field, replay, many = self.field, replay_of(self._tape, tuple(batched)), self.task.members is not None
+        is_large = replay.widest > _MOST_REPLAYED_ELEMENTS
+        if is_large and self._callable and all(a is b for a, b in zip(inputs, field.inputs, strict=True)):
+            return self._flattened(lambda t, y: assemble(field.model(t, y, inputs[: field.parameters]), y)), True
+        f = self._flattened(replay.bind(inputs, field.numbers, many))
+        others = [None if self._tape.row is None else row, *(x for x, own in zip(inputs, batched, strict=True) if own)]
+        if not many:
+            return lambda t, y: f(t, y, *others), replay.uses_time
+        axes = [None if x is None else 0 for x in others]
+        if replay.uses_time:
+            return lambda t, y: torch.vmap(f, (0, 0, *axes))(t.reshape(-1), y, *others), True
+        return lambda t, y: torch.vmap(f, (None, 0, *axes))(None, y, *others), False
 
     @contextlib.contextmanager
     def again(self, random: RandomState | None = None) -> Iterator[None]:
@@ -121,7 +124,7 @@ class Watched(Evaluator):
             self.unseen |= depends
         self._generators += [g for g in recorder.generators if g not in self._generators]
 
-    def _call(self, t: Tensor, y: Tensor, inputs: Sequence[Tensor], **options: Any) -> tuple[Recorder, Any]:
+    def _call(self, t: Tensor, y: Tensor, inputs: Sequence[Tensor], **options: Any) -> tuple[Recorder, Tensor]:
         field = self.field
         stand_ins = {id(old): new for old, new in zip(field.inputs, inputs, strict=False) if new is not old}
         leaves = [(x, False) for x in inputs[: field.parameters]]
@@ -134,7 +137,10 @@ class Watched(Evaluator):
             result = assemble(recorder.substitute(result), y)
             return recorder, result.clone() if recorder.overwritten else result  # f may return a buffer that it reuses
 
-    def _evaluate(self, t: Tensor, y: Tensor, row: Tensor | None, inputs: Sequence[Tensor]) -> Any:
+    def bind(self, inputs: Sequence[Tensor], batched: Sequence[bool], row: Tensor | None) -> tuple[Slope, bool]:
+        return self._flattened(lambda t, y: self._evaluate(t, y, row, inputs)), True
+
+    def _evaluate(self, t: Tensor, y: Tensor, row: Tensor | None, inputs: Sequence[Tensor]) -> Tensor:
         field = self.field
         recorder, result = self._call(t, y, inputs, undoes=self._repeating)
         captured = [x for x in recorder.inputs[field.parameters :] if x.requires_grad]

@@ -10,7 +10,8 @@ from .._methods.steps import Step
 from .._recording.ledger import next_node
 from .._task import STORAGE_BYTES, Outcome, Task
 from .evaluation import changed, evaluator_for
-from .forward import Forward, output_places, place_outputs
+from .forward import integrate
+from .outputs import dense_output, output_places, place_outputs
 from .stepper import Carry, Move, Round, Sources, Start, Stepper
 
 
@@ -31,35 +32,35 @@ class EagerRun:
             self._checkpoints.offer(lambda: Carry(carry.y.detach(), carry.slope))
 
         with torch.set_grad_enabled(torch.is_grad_enabled() and not keep):
-            outcome = Forward(self.stepper, remember if keep else None).run()
+            outcome = integrate(self.stepper, remember if keep else None)
         self._end = _sample(outcome.ends[0]).clone()
         return outcome
 
     def _repeat(self, index: int, sources: Sources, carry: Carry) -> tuple[Carry, Tensor | None]:
         """Do a round again: the next carry, and the round's outputs."""
         stepper, accepted, outputs = self.stepper, self._rounds[index], None
-        if len(accepted.move.members):
+        if accepted.has_steps:
             with stepper.evaluator.again(accepted.random):
                 stepper.evaluator.used()
                 start, step = stepper.repeat(accepted, sources, carry)
             if stepper.evaluator.used() != accepted.used:
                 raise changed("used other tensors")
-            if len(accepted.owners):
-                outputs = stepper.outputs(accepted, sources, start, step)
+            if len(accepted.columns):
+                outputs = dense_output(stepper, accepted, sources[1], start, step)
             carry = stepper.commit(accepted, carry, step)
-        return stepper.take(carry, accepted.running) if stepper.many else carry, outputs
+        return stepper.take(carry, accepted.running), outputs
 
     def accepted_steps(self) -> Iterator[tuple[Move, Start, Step]]:
         """Take the accepted steps again, from the start."""
         stepper, sources = self.stepper, self._stand_ins([False] * len(self.task.tensors))
-        carry = stepper.first_carry(sources)
+        carry = stepper.first_carry(self.task.y0.detach())
         for accepted in self._rounds:
-            if len(accepted.move.members):
+            if accepted.has_steps:
                 with stepper.evaluator.again(accepted.random):
                     start, step = stepper.repeat(accepted, sources, carry)
                 yield accepted.move, start, step
                 carry = stepper.commit(accepted, carry, step)
-            carry = stepper.take(carry, accepted.running) if stepper.many else carry
+            carry = stepper.take(carry, accepted.running)
 
     def _stand_ins(self, needs: Sequence[bool]) -> list[Tensor | None]:
         """Fresh leaves, so that a tensor and something computed from it each count once."""
@@ -119,7 +120,7 @@ class EagerRun:
         tangents = [{2 + i: x for i, x in enumerate(given) if x is not None} for given in directions]
         for given in tangents:
             if 2 in given:
-                given[0] = stepper.first_carry([given[2]]).y
+                given[0] = stepper.first_carry(given[2]).y
         results: list[list[Tensor]] = [[] for _ in directions]
         places, flaws = [], []
         carry = self._checkpoints.first() if self._rounds else None

@@ -8,14 +8,17 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from .._methods.steps import Step, mean_slope, take_step
+from .._methods.steps import Step, take_step
 from .._randomness import RandomState
 from .._task import DIRECTION, END, FIRST_KNOT, ORIGIN, Task
 from .evaluation import Evaluator
-from .system import System, moved
+from .scalars import PerMember, Scalars
+from .system import System
 
 Indices = NDArray[np.int64]
 Sources = Sequence[Any]  # `Task.tensors`, or stand-ins for them
+
+_NO_INDICES = np.zeros(0, dtype=np.int64)
 
 
 class Carry(NamedTuple):
@@ -26,14 +29,14 @@ class Carry(NamedTuple):
 
 
 class Move(NamedTuple):
-    """The host's plan for one round. Each array has an entry for each member that steps."""
+    """The host's plan for one round, with an entry for each member that steps."""
 
-    members: Indices
-    start: NDArray[np.float64]
-    stop: NDArray[np.float64]
-    segment: Indices
-    entering: NDArray[np.bool_]
-    landing: NDArray[np.bool_]
+    members: PerMember
+    start: PerMember
+    stop: PerMember
+    segment: PerMember
+    entering: PerMember  # whether the step is the first of its segment
+    landing: PerMember  # whether it is the last
 
     def only(self, rows: Indices) -> "Move":
         return Move._make(array[rows] for array in self)
@@ -43,12 +46,29 @@ class Round(NamedTuple):
     """The accepted part of a move: all that is needed to repeat it."""
 
     move: Move
-    rows: Indices | None  # where its members are in the carry; None for all
-    owners: Indices  # for each output that it passes, which of the move's members it belongs to
-    columns: Indices  # and which output it is
-    running: Indices | None  # the rows of the carry that go on afterwards; None for all
     random: RandomState | None
-    used: frozenset[int]
+    used: frozenset[int]  # see `Evaluator.used`
+    columns: Indices = _NO_INDICES  # the outputs that it passes
+    # Only for an ensemble:
+    owners: Indices = _NO_INDICES  # for each of those outputs, which of the move's members it belongs to
+    rows: Indices | None = None  # where the move's members are in the carry; None for all
+    running: Indices | None = None  # the rows of the carry that go on afterwards; None for all
+
+    @property
+    def has_steps(self) -> bool:
+        """False if members only leave."""
+        return self.rows is None or len(self.rows) > 0
+
+
+class Times(NamedTuple):
+    """A step's place in time for each member: host numbers, or tensors if the clock needs a gradient."""
+
+    direction: Any
+    start: Any
+    stop: Any
+
+    def only(self, rows: Indices) -> "Times":
+        return Times._make(array[rows] for array in self)
 
 
 class Start(NamedTuple):
@@ -56,35 +76,41 @@ class Start(NamedTuple):
     t: Any
     h: Any
     y: Tensor  # after any jump
-    times: tuple[Any, Any, Any]  # direction, start and stop
+    times: Times
+
+
+def _as_tensor(values: PerMember) -> Tensor:
+    return torch.from_numpy(np.asarray(values))
 
 
 class Stepper:
     def __init__(self, task: Task, evaluator: Evaluator) -> None:
         self.task, self.evaluator, self.method = task, evaluator, task.method
         self.many = task.members is not None
+        self.xp: Any = np if self.many else Scalars
         self.clock = task.clock.detach().numpy()
         self.first_output = self.clock.shape[1] - task.outputs
         self._ends = np.sort(self.clock[:, [ORIGIN, END]], axis=1)
-        self._weights = np.array([self.method.b, *self.method.bends])
 
     def index(self, rows: NDArray[Any]) -> Tensor:
         return torch.from_numpy(rows).to(self.task.y0.device)
 
-    def clock_rows(self, members: Indices) -> Indices:
-        return members if len(self.clock) > 1 else np.zeros_like(members)
+    def clock_rows(self, members: PerMember) -> PerMember:
+        return members if len(self.clock) > 1 else 0 * members
 
-    def scalar(self, values: Any) -> Any:
-        """Host numbers, one for each member, as a scalar of `System`."""
+    def scalar(self, values: PerMember) -> Any:
+        """A number for each member, as a scalar of `System`."""
         if isinstance(values, Tensor):
-            return values[:, None] if self.many else values[0]
-        return torch.from_numpy(values)[:, None] if self.many else float(values[0])
+            return values[:, None] if self.many else values
+        return torch.from_numpy(values)[:, None] if self.many else values.item()
 
-    def choose(self, mask: NDArray[np.bool_], yes: Tensor, no: Tensor) -> Tensor:
-        return yes if mask.all() else torch.where(self.index(mask)[:, None], yes, no) if mask.any() else no
+    def choose(self, mask: PerMember, yes: Tensor, no: Tensor) -> Tensor:
+        if self.xp.all(mask):
+            return yes
+        return torch.where(self.index(mask)[:, None], yes, no) if self.xp.any(mask) else no
 
-    def first_carry(self, sources: Sources) -> Carry:
-        task, y = self.task, sources[0]
+    def first_carry(self, y0: Tensor) -> Carry:
+        task, y = self.task, y0
         if task.members is not None:
             y = y.reshape(-1, task.size).expand(task.members, -1)
         y = (y if self.many or y.ndim == 1 else y.reshape(-1)).contiguous()
@@ -92,56 +118,43 @@ class Stepper:
 
     def _segment_row(self, table: Tensor, move: Move) -> Tensor:
         if not self.many:
-            return table[0, int(move.segment[0])]
+            return table[0, move.segment.item()]
         return table[self.index(move.members * (len(table) > 1)), self.index(move.segment)]
 
     def jump(self, y: Tensor, row: Tensor) -> Tensor:
         return y + row
 
-    def start(self, move: Move, sources: Sources, y: Tensor) -> Start:
-        _, clock, table, jumps, *inputs = sources
-        batched, rows = self.task.field.batched, self.clock_rows(move.members)
+    def _system(self, move: Move, table: Tensor | None, inputs: Sequence[Tensor]) -> System:
+        batched = self.task.field.batched
         if self.many and any(batched) and len(move.members) != self.task.members:
             members = self.index(move.members)
             inputs = [x[members] if varies else x for x, varies in zip(inputs, batched, strict=True)]
-        row, limits = None if table is None else self._segment_row(table, move), self._ends[rows]
-        system = System(self.evaluator, inputs, batched, row, (self.scalar(limits[:, 0]), self.scalar(limits[:, 1])))
-        if jumps is not None and move.entering.any():
+        earliest, latest = map(self.scalar, self._ends[self.clock_rows(move.members)].T)
+        row = None if table is None else self._segment_row(table, move)
+        return System(self.evaluator, inputs, batched, row, (earliest, latest))
+
+    def start(self, move: Move, sources: Sources, y: Tensor, system: System | None = None) -> Start:
+        """Where the move begins. `system` may be that of an earlier move of the same members in the same segments."""
+        _, clock, table, jumps, *inputs = sources
+        if jumps is not None and self.xp.any(move.entering):
             y = self.choose(move.entering, self.jump(y, self._segment_row(jumps, move)), y)
-        times: Any = self.clock[rows, ORIGIN], self.clock[rows, DIRECTION], move.start, move.stop
+        rows = self.clock_rows(move.members)
+        origin, times = self.clock[rows, ORIGIN], Times(self.clock[rows, DIRECTION], move.start, move.stop)
         if clock.requires_grad and torch.is_grad_enabled():  # a step's end moves only if it is a knot
             ends = [
-                clock[rows, FIRST_KNOT + move.segment + i].where(torch.from_numpy(on_knot), torch.from_numpy(time))
+                clock[rows, FIRST_KNOT + move.segment + i].where(_as_tensor(on_knot), _as_tensor(time))
                 for i, (on_knot, time) in enumerate([(move.entering, move.start), (move.landing, move.stop)])
             ]
-            times = clock[rows, ORIGIN], torch.from_numpy(times[1]), *ends
-        origin, direction, begin, end = times
-        return Start(
-            system, self.scalar(origin + direction * begin), self.scalar(direction * (end - begin)), y, times[1:]
-        )
+            origin, times = clock[rows, ORIGIN], Times(_as_tensor(times.direction), *ends)
+        t, h = origin + times.direction * times.start, times.direction * (times.stop - times.start)
+        return Start(system or self._system(move, table, inputs), self.scalar(t), self.scalar(h), y, times)
 
     def step(self, move: Move, start: Start, slope: Tensor) -> Step:
-        if self.method.reuses_slope and move.entering.any():
+        if not self.method.reuses_slope:
+            return take_step(self.method, start.system, start.t, start.h, start.y)
+        if self.xp.any(move.entering):
             slope = self.choose(move.entering, start.system(start.t, start.y), slope)
-        return take_step(
-            self.method, start.system, start.t, start.h, start.y, slope if self.method.reuses_slope else None
-        )
-
-    def outputs(self, accepted: Round, sources: Sources, start: Start, step: Step) -> Tensor:
-        """The dense output at the round's output times, of shape `(outputs, size)`."""
-        owners = accepted.owners
-        direction, begin, end = (x[owners][:, None] for x in start.times)
-        timed = isinstance(begin, Tensor)
-        place = self.clock_rows(accepted.move.members[owners]), self.first_output + accepted.columns
-        elapsed = (sources[1] if timed else self.clock)[place][:, None] - begin
-        chord, *bends = torch.from_numpy(self._weights) if timed else self._weights
-        weights = direction * elapsed * mean_slope(elapsed / (end - begin + (end <= begin)), chord, bends)
-        weights = moved(weights if timed else torch.from_numpy(weights), start.y)
-        stages = torch.stack(step.stages, dim=-2)
-        if not self.many:
-            return torch.addmm(start.y, weights, stages)
-        rows = self.index(owners)
-        return torch.add(start.y[rows], (weights[:, :, None] * stages[rows]).sum(1))
+        return take_step(self.method, start.system, start.t, start.h, start.y, slope)
 
     def commit(self, accepted: Round, carry: Carry, step: Step) -> Carry:
         """The carry after a round, with the rows of members that have ended still in it."""

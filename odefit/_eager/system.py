@@ -6,7 +6,6 @@ float64 tensors on the CPU, of shape `(members, 1)` or `()`.
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -15,18 +14,7 @@ from torch import Tensor
 from .._inputs import tensors_in
 from .._recording.tape import STATE, TIME
 from .._task import EARLIEST, LATEST
-from .evaluation import Evaluator
-
-
-class Vectors:
-    """The namespace `xp` for vectors."""
-
-    maximum, minimum, where = staticmethod(torch.clamp_min), staticmethod(torch.clamp_max), staticmethod(torch.where)
-
-    @staticmethod
-    def rms(x: Tensor) -> Tensor:
-        norm: Tensor = torch.linalg.vector_norm(x, dim=-1)
-        return norm / math.sqrt(x.shape[-1])
+from .evaluation import Evaluator, Slope
 
 
 def moved(scalar: Any, like: Tensor) -> Any:
@@ -40,16 +28,24 @@ def _clamped(t: Tensor, earliest: Any, latest: Any) -> Tensor:
     return inside + (t - t.detach()) if t.requires_grad else inside
 
 
-@dataclass
 class System:
-    evaluator: Evaluator
-    inputs: Sequence[Tensor]
-    batched: Sequence[bool]
-    row: Tensor | None
-    ends: tuple[Any, Any] = (-math.inf, math.inf)  # the earliest and the latest time of the solve
+    """`ends` are the earliest and the latest time of the solve. See `Evaluator.bind` for the other arguments."""
+
+    def __init__(
+        self,
+        evaluator: Evaluator,
+        inputs: Sequence[Tensor],
+        batched: Sequence[bool],
+        row: Tensor | None,
+        ends: tuple[Any, Any] = (-math.inf, math.inf),
+    ) -> None:
+        self.evaluator, self.inputs, self.row, self.ends = evaluator, inputs, row, ends
+        f, self._uses_time = evaluator.bind(inputs, batched, row)
+        rates = row[..., -evaluator.task.size :] if row is not None and evaluator.task.infused else None
+        self._slope: Slope = f if rates is None else lambda t, y: f(t, y) + rates
 
     def __call__(self, t: Any, y: Tensor) -> Tensor:
-        return self._slope(self._time(t, y), y)
+        return self._slope(self._time(t, y) if self._uses_time else None, y)
 
     def _time(self, t: Any, y: Tensor) -> Tensor:
         if isinstance(t, Tensor):
@@ -60,10 +56,6 @@ class System:
             return time
         # Each side of a knot sees its own side of f.
         return _clamped(time, *(self.row.detach()[..., column].reshape(time.shape) for column in (EARLIEST, LATEST)))
-
-    def _slope(self, t: Tensor, y: Tensor) -> Tensor:
-        slope = self.evaluator(t, y, self.row, self.inputs, self.batched)
-        return slope + self.row[..., -y.shape[-1] :] if self.row is not None and self.evaluator.task.infused else slope
 
     def blend(self, weights: Sequence[float], vectors: Sequence[Tensor], scale: Any = None) -> Tensor:
         factor = scale if isinstance(scale, float) else 1.0

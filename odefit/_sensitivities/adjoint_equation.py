@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._eager.evaluation import Evaluator
+from .._eager.evaluation import Evaluator, Slope
 from .._eager.stepper import Stepper
 from .._eager.system import System
 from .._methods.steps import mean_slope
@@ -27,7 +27,10 @@ class AdjointField(Evaluator):
         super().__init__(task)
         self._inner, self._needed, self._curves = inner, needed, curves
 
-    def __call__(self, t: Tensor, z: Tensor, row: Any, inputs: Sequence[Tensor], batched: Sequence[bool]) -> Tensor:
+    def bind(self, inputs: Sequence[Tensor], batched: Sequence[bool], row: Tensor | None) -> tuple[Slope, bool]:
+        return lambda t, z: self._slope(t, z, row, inputs, batched), True
+
+    def _slope(self, t: Tensor, z: Tensor, row: Any, inputs: Sequence[Tensor], batched: Sequence[bool]) -> Tensor:
         inner, n = self._inner, self._inner.task.size
         origin, direction, start, size = (row[..., column].reshape(t.shape) for column in range(2, _HEAD))
         y = z[..., -n - 1 : -1]
@@ -53,9 +56,6 @@ class AdjointField(Evaluator):
                 pulled[i] = pulled[i] + part
         parts = [part.reshape(*z.shape[:-1], -1).to(z) for part in pulled.values()]
         return torch.cat(parts if self._curves else [*parts, slope.detach(), torch.zeros_like(z[..., :1])], dim=-1)
-
-    def _evaluate(self, t: Tensor, y: Tensor, row: Tensor | None, inputs: Sequence[Tensor]) -> Tensor:
-        return self(t, y, row, inputs, self.field.batched)
 
     def again(self, random: Any = None) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext()

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from .._eager.evaluation import REMEDY, changed, evaluator_for
-from .._eager.forward import Forward
+from .._eager.forward import integrate
 from .._eager.run import EagerRun
 from .._eager.stepper import Move, Stepper
 from .._eager.system import moved
@@ -86,6 +86,7 @@ class Adjoint:
             return _Pieces(starts, segments, like.new_ones((*starts.shape, 1)))
         method, counts, found = self._task.method, np.zeros(members, dtype=np.int64), []
         for move, start, step in self._eager_run().accepted_steps():
+            move = Move._make(map(np.atleast_1d, move))
             size = moved(torch.from_numpy(move.stop - move.start + (move.stop <= move.start)), like)[:, None]
             curve = [start.y, *(start.system.blend(weights, step.stages) for weights in (method.b, *method.bends))]
             found.append((move, counts[move.members], torch.cat([size, *(x.reshape(len(size), -1) for x in curve)], 1)))
@@ -193,7 +194,7 @@ class Adjoint:
         backward, curves = self._backward_task(cotangent / scale, sum(sizes), weight)
         stepper = BackwardStepper(backward, AdjointField(backward, self._stepper.evaluator, needed, curves), n)
         with torch.no_grad():
-            outcome = Forward(stepper, None).run()
+            outcome = integrate(stepper)
         ends = outcome.ends
         drift = (
             torch.maximum(ends[:, -1], ((ends[:, None, -n - 1 : -1] - first).abs() * weight).amax((1, 2)))
@@ -234,7 +235,7 @@ class Adjoint:
     def _by_time(self, cotangent: Tensor, adjoint: Tensor) -> Tensor:
         """Moving an output moves it along the solution; moving t0 moves the solution the other way."""
         task, first_output = self._task, self._stepper.first_output
-        ys, y0 = self._ys.nan_to_num(), self._stepper.first_carry([task.y0.detach()]).y
+        ys, y0 = self._ys.nan_to_num(), self._stepper.first_carry(task.y0.detach()).y
         rates = [
             (self._slope(self._clock[:, first_output + i], ys[:, i]) * cotangent[:, i]).sum(1)
             for i in range(task.outputs)

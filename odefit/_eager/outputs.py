@@ -1,0 +1,62 @@
+"""The solution at the output times, from the dense output of the steps that pass them."""
+
+from functools import cache
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from .._methods.steps import Step, mean_slope
+from .._methods.tableaus import Method
+from .stepper import Indices, Round, Start, Stepper
+from .system import moved
+
+
+@cache
+def _curve(method: Method) -> NDArray[np.float64]:
+    return np.array([method.b, *method.bends])
+
+
+def _stage_weights(stepper: Stepper, accepted: Round, clock: Tensor, start: Start) -> Any:
+    """A row for each output: a tensor if times need a gradient, and otherwise an array."""
+    members, times, curve = accepted.move.members, start.times, _curve(stepper.method)
+    timed = isinstance(times.start, Tensor)
+    if stepper.many:
+        members, times = members[accepted.owners], times.only(accepted.owners[:, None])
+    place = stepper.clock_rows(members), stepper.first_output + accepted.columns
+    elapsed = (clock if timed else stepper.clock)[place][:, None] - times.start
+    size = times.stop - times.start + (times.stop <= times.start)
+    chord, *bends = torch.from_numpy(curve) if timed else curve
+    return times.direction * elapsed * mean_slope(elapsed / size, chord, bends)
+
+
+def dense_output(stepper: Stepper, accepted: Round, clock: Tensor, start: Start, step: Step) -> Tensor:
+    """The state at the round's output times, of shape `(outputs, size)`."""
+    weights = _stage_weights(stepper, accepted, clock, start)
+    weights = moved(weights if isinstance(weights, Tensor) else torch.from_numpy(weights), start.y)
+    stages = torch.stack(step.stages, dim=-2)
+    if not stepper.many:
+        return torch.addmm(start.y, weights, stages)
+    rows = stepper.index(accepted.owners)
+    return torch.add(start.y[rows], (weights[:, :, None] * stages[rows]).sum(1))
+
+
+def output_places(stepper: Stepper, accepted: Round) -> Indices:
+    """Where the round's outputs go among those of all members."""
+    if not stepper.many:
+        return accepted.columns
+    places: Indices = accepted.move.members[accepted.owners] * stepper.task.outputs + accepted.columns
+    return places
+
+
+def place_outputs(stepper: Stepper, outputs: list[Tensor], places: list[Indices], missing: float = np.nan) -> Tensor:
+    task = stepper.task
+    count = (task.members or 1) * task.outputs
+    if not stepper.many and sum(map(len, places)) == count:
+        return torch.cat(outputs).view(task.output_shape)
+    ys = task.y0.new_full((count, task.size), missing)
+    if outputs:
+        ys = ys.index_copy(0, stepper.index(np.concatenate(places)), torch.cat(outputs))
+    return ys.view(task.output_shape)

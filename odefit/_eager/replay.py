@@ -1,0 +1,124 @@
+"""A tape, prepared for being run thousands of times on small tensors, where Python's share of each call counts."""
+
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from operator import itemgetter
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._recording.tape import (
+    LITERAL,
+    MOST_TAPES,
+    SEQUENCE,
+    STATE,
+    T_SLOT,
+    Y_SLOT,
+    Call,
+    Tape,
+    Template,
+    assemble,
+    fill,
+    guard,
+    operand_slots,
+    slots_in,
+)
+
+Values = list[Any]  # by slot
+
+
+class Replay:
+    """Splits a tape into the calls that run once for given inputs, and those that run for every time and state.
+
+    Attributes:
+        arguments: The slots that each run is given: time, state, the event table's row, and the batched inputs.
+        uses_time: Whether a run looks at the time at all.
+        widest: The most elements in a tensor that a run is given or makes.
+    """
+
+    def __init__(self, tape: Tape, batched: Sequence[bool]) -> None:
+        self._tape = tape
+        self._literals: list[Any] = []  # they fill the slots after the tape's own
+        row = self._constant(None) if tape.row is None else tape.row
+        self.arguments = [T_SLOT, Y_SLOT, row, *(x for x, varies in zip(tape.inputs, batched, strict=True) if varies)]
+        self._once: list[Call] = []
+        self._each: list[Callable[[Values], None]] = []
+        varying, used = set(self.arguments), set(slots_in(tape.result))
+        for call in tape.calls:
+            operands = operand_slots(call)
+            used.update(operands)
+            if varying.isdisjoint(operands) and not tape.overwritten:  # a write may reach any slot, through a view
+                self._once.append(call)
+            else:
+                varying.update(call.outputs)
+                self._each.append(self._instruction(call))
+        self._result = self._assembler()
+        self.uses_time = T_SLOT in used
+        self.widest = max(torch.Size(slot.shape).numel() for i, slot in enumerate(tape.slots) if i in varying)
+
+    def bind(self, inputs: Sequence[Tensor], numbers: Sequence[float], mapped: bool) -> Callable[..., Tensor]:
+        """f as a function of `arguments`. `mapped` says that it will run under vmap."""
+        tape, arguments, instructions, result = self._tape, self.arguments, self._each, self._result
+        given = [*zip(tape.inputs, inputs, strict=True), *zip(tape.numbers, numbers, strict=True)]
+        prepared = tape.run(given, self._once) + self._literals
+
+        def run(*point: Tensor | None) -> Tensor:
+            values = prepared.copy()
+            for slot, value in zip(arguments, point, strict=True):
+                values[slot] = value
+            for instruction in instructions:
+                instruction(values)
+            return result(values)
+
+        def run_lifted(*point: Any) -> Tensor:
+            where = [(slot, value) for slot, value in zip(arguments, point, strict=True) if value is not None]
+            return result(tape.run([*given, *where], lift=point[Y_SLOT]))
+
+        return run_lifted if mapped and tape.overwritten else run
+
+    def _constant(self, value: Any) -> int:
+        self._literals.append(value)
+        return len(self._tape.slots) + len(self._literals) - 1
+
+    def _reader(self, templates: Sequence[Template]) -> Callable[[Values], Sequence[Any]]:
+        """Fetches the arguments that the templates stand for."""
+        if not all(type(x) is int or x[0] == LITERAL for x in templates) or not templates:
+            return lambda values: [fill(x, values) for x in templates]
+        first, *others = (x if type(x) is int else self._constant(x[2]) for x in templates)
+        return itemgetter(first, *others) if others else itemgetter(slice(first, first + 1))
+
+    def _instruction(self, call: Call) -> Callable[[Values], None]:
+        function = guard(call.function) if call.guarded else call.function
+        operands, keywords, outputs = self._reader(call.args), call.kwargs, call.outputs
+
+        def instruction(values: Values) -> None:
+            if keywords:
+                result = function(*operands(values), **{key: fill(x, values) for key, x in keywords})
+            else:
+                result = function(*operands(values))
+            if not outputs:
+                return
+            if isinstance(result, Tensor):
+                values[outputs[0]] = result
+            else:
+                for slot, value in zip(outputs, result, strict=True):
+                    values[slot] = value
+
+        return instruction
+
+    def _assembler(self) -> Callable[[Values], Tensor]:
+        result, slots = self._tape.result, self._tape.slots
+
+        def is_like_state(item: Template) -> bool:
+            return type(item) is int and slots[item].dtype == slots[Y_SLOT].dtype and bool(slots[item].depends & STATE)
+
+        if type(result) is not int and result[0] == SEQUENCE and all(map(is_like_state, result[2])):
+            items = self._reader(result[2])
+            return lambda values: torch.stack(items(values))  # type: ignore[arg-type]
+        return lambda values: assemble(fill(result, values), values[Y_SLOT])
+
+
+@lru_cache(maxsize=MOST_TAPES)
+def replay_of(tape: Tape, batched: tuple[bool, ...]) -> Replay:
+    return Replay(tape, batched)
