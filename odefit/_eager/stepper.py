@@ -11,7 +11,7 @@ from torch import Tensor
 from .._methods.steps import Step, take_step
 from .._randomness import RandomState
 from .._task import DIRECTION, END, FIRST_KNOT, ORIGIN, Task
-from .evaluation import Evaluator
+from .evaluation import Evaluator, changed
 from .scalars import PerMember, Scalars
 from .system import System
 
@@ -170,6 +170,19 @@ class Stepper:
         return carry if rows is None else Carry._make(part[self.index(rows)] for part in carry)
 
     def repeat(self, accepted: Round, sources: Sources, carry: Carry) -> tuple[Start, Step]:
+        """The steps of the accepted members alone."""
         y, slope = self.take(carry, accepted.rows)
         start = self.start(accepted.move, sources, y)
         return start, self.step(accepted.move, start, slope)
+
+    def redo(self, accepted: Round, sources: Sources, carry: Carry) -> tuple[Carry, tuple[Start, Step] | None]:
+        """Do a round of a finished solve again: the next round's carry, and the steps if there were any."""
+        taken = None
+        if accepted.has_steps:
+            with self.evaluator.again(accepted.random):
+                self.evaluator.used()
+                taken = self.repeat(accepted, sources, carry)
+            if self.evaluator.used() != accepted.used:
+                raise changed("used other tensors")
+            carry = self.commit(accepted, carry, taken[1])
+        return self.take(carry, accepted.running), taken

@@ -6,6 +6,7 @@ float64 tensors on the CPU, of shape `(members, 1)` or `()`.
 
 import math
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -24,8 +25,9 @@ def moved(scalar: Any, like: Tensor) -> Any:
 
 def _clamped(t: Tensor, earliest: Any, latest: Any) -> Tensor:
     """Moves a time by a few ulps at most, so its derivative stays one."""
-    inside = t.detach().clamp(earliest, latest)
-    return inside + (t - t.detach()) if t.requires_grad else inside
+    if not t.requires_grad:
+        return t.clamp(earliest, latest)
+    return t.detach().clamp(earliest, latest) + (t - t.detach())
 
 
 class System:
@@ -52,10 +54,15 @@ class System:
             time: Tensor = moved(_clamped(t, *self.ends), y)
         else:
             time = torch.scalar_tensor(min(max(t, self.ends[0]), self.ends[1]), dtype=y.dtype, device=y.device)
+        return time if self._segment is None else _clamped(time, *self._segment)
+
+    @cached_property
+    def _segment(self) -> tuple[Tensor, Tensor] | None:
+        """The times between which f is evaluated, so that each side of a knot sees its own side of f."""
         if self.row is None:
-            return time
-        # Each side of a knot sees its own side of f.
-        return _clamped(time, *(self.row.detach()[..., column].reshape(time.shape) for column in (EARLIEST, LATEST)))
+            return None
+        row = self.row.detach() if self.row.ndim == 1 else self.row.detach()[:, None]
+        return row[..., EARLIEST], row[..., LATEST]
 
     def blend(self, weights: Sequence[float], vectors: Sequence[Tensor], scale: Any = None) -> Tensor:
         factor = scale if isinstance(scale, float) else 1.0
