@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from operator import attrgetter
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -24,6 +25,7 @@ EARLIEST, LATEST, POSITION = range(3)
 COUNTS = slice(Progress._fields.index("steps"), Progress._fields.index("evaluations") + 1)
 # The memory that stored steps may take before an adjoint turns to checkpoints by itself.
 STORAGE_BYTES = 256 * 2**20
+_REQUIRES_GRAD = attrgetter("requires_grad")
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,7 +39,7 @@ class Tolerances:
         return np.minimum(self.atol / (self.rtol + 1e-30), 1.0) + 1e-30
 
 
-@dataclass
+@dataclass(slots=True)
 class Task:
     """`y0`, `clock`, `table` and `jumps` each hold one row, or one for each member."""
 
@@ -77,7 +79,9 @@ class Task:
 
     @property
     def needs_gradient(self) -> bool:
-        return True in [x is not None and x.requires_grad for x in self.tensors]
+        return True in map(_REQUIRES_GRAD, self.field.inputs) or any(
+            x.requires_grad for x in self.tensors if x is not None
+        )
 
     @property
     def shadowed(self) -> bool:

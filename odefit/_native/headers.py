@@ -1,5 +1,6 @@
 """What the kernels are told: settings that the solves of a fit share, and the addresses of one solve's arrays."""
 
+import math
 import struct
 from typing import NamedTuple
 
@@ -9,6 +10,7 @@ import torch
 from .._methods.control import Limits
 from .._methods.shadow import Precision, pattern
 from .._methods.tableaus import Method
+from .._recording.tape import Y_SLOT, Tape
 from .._task import Tolerances
 
 # The first of `Task.tensors`, whose sizes a kernel learns from its settings. The field's inputs come after them.
@@ -39,39 +41,41 @@ class Layout(NamedTuple):
     method: Method
     tolerances: Tolerances
     limits: Limits
-    members: int
+    members: int | None
     outputs: int
-    dtype: torch.dtype
+    clock_columns: int
+    table: tuple[int, ...] | None  # segments and columns
+    dosed: bool
     infused: bool
-    shadowed: bool
-    shapes: tuple[torch.Size | None, ...]  # this and the rest follow `Task.tensors`
-    needs: tuple[bool, ...]
+    differentiated: bool
+    needs: tuple[bool, ...]  # which of `Task.tensors` need a gradient
     batched: tuple[bool, ...]
 
 
 class Headers:
-    def __init__(self, layout: Layout, job_size: int) -> None:
+    def __init__(self, tape: Tape, layout: Layout, job_size: int) -> None:
         """`job_size` is the number of members in a job."""
-        method, tolerances, limits, members, outputs, dtype, _, shadowed, shapes, needs, batched = layout
-        sizes = [
-            0 if x is None else x.numel() // (members if own else 1) for x, own in zip(shapes, batched, strict=True)
-        ]
+        method, tolerances, needs, members = layout.method, layout.tolerances, layout.needs, layout.members or 1
+        n, *inputs = (math.prod(tape.slots[slot].shape) for slot in (Y_SLOT, *tape.inputs))
+        (segments, columns), dtype = layout.table or (0, 0), tape.slots[Y_SLOT].dtype or torch.float64
+        tables = [n, layout.clock_columns, segments * columns, segments * n]
+        self.sizes = [*tables, *inputs]  # of one member's part of each of `Task.tensors`
         shared = (
-            *limits,
+            *layout.limits,
             *Precision.of(method, tolerances.rtol, torch.finfo(dtype).eps),
-            *(tolerances.rtol, outputs, sizes[1] - outputs, shadowed, needs[2] or needs[3]),
-            *sizes[:4],
-            *(size * own for size, own in zip(sizes[:4], batched, strict=False)),
+            *(tolerances.rtol, layout.outputs, layout.clock_columns - layout.outputs),
+            *(layout.differentiated, needs[2] or needs[3]),
+            *tables,
+            *(size * own for size, own in zip(tables, layout.batched, strict=False)),
         )
         self.jobs = [
             _SETTINGS.pack(job, first, min(first + job_size, members), *shared)
             for job, first in enumerate(range(0, members, job_size))
         ]
-        n = sizes[0]
         # The shadow's direction for the state, then for the inputs, and one number in case there are none.
-        directions = [np.repeat([True, *needs[4:]], [n, *sizes[4:]]) * pattern(n + sum(sizes[4:])), [0.0]]
+        directions = [np.repeat([True, *needs[4:]], [n, *inputs]) * pattern(n + sum(inputs)), [0.0]]
         floors = [np.broadcast_to(x, n) for x in (tolerances.atol, tolerances.floor)]
         self._constants = [torch.from_numpy(np.concatenate(parts)).to(dtype) for parts in (floors, directions)]
         self.constants = [x.data_ptr() for x in self._constants]
-        self.no_twins = [0] * len(shapes)
-        self.pack = struct.Struct(f"={len(array_names(len(shapes) - len(TABLES)))}Q").pack
+        self.no_twins = [0] * len(needs)
+        self.pack = struct.Struct(f"={len(array_names(len(inputs)))}Q").pack

@@ -80,10 +80,9 @@ class Program:
 def program_for(tape: Tape, layout: Layout) -> Program:
     # Lanes pay when most are filled and their copies of the data still fit in the cache.
     footprint = measure(tape).elements + layout.method.implicit * math.prod(tape.slots[Y_SLOT].shape) ** 2
-    lanes = LANES if layout.members >= 3 and footprint <= 8192 else 1
-    table, jumps = layout.shapes[2:4]
-    shape = Shape(layout.method, lanes, tape.batched, table[-1] if table else 0, layout.infused, jumps is not None)
-    return _program(tape, shape)
+    lanes = LANES if (layout.members or 1) >= 3 and footprint <= 8192 else 1
+    columns = layout.table[1] if layout.table else 0
+    return _program(tape, Shape(layout.method, lanes, tape.batched, columns, layout.infused, layout.dosed))
 
 
 @lru_cache(maxsize=_MOST_PROGRAMS)

@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import chain, starmap
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -19,7 +19,7 @@ from torch import Tensor
 
 from .._checkpoints import Checkpoints
 from .._methods.control import Progress, Status
-from .._recording.tape import Tape
+from .._recording.tape import Y_SLOT, Tape
 from .._task import STORAGE_BYTES, Outcome, Task
 from .adjoint import AdjointSweep, TangentSweep
 from .headers import TABLES, Headers, Layout
@@ -27,7 +27,7 @@ from .kernel import Compiled
 from .memory import Records, Workspace
 from .program import program_for
 
-_CPU, _DENSE = torch.device("cpu"), torch.contiguous_format
+_CPU = torch.device("cpu")
 _SLICE_WORK = 2e8  # arithmetic operations in a slice: some tens of milliseconds
 _JOB_WORK = 2e5  # in one step of all of a job's members, at the least
 _MOST_JOBS = 64
@@ -50,10 +50,11 @@ class _Setup:
     def __init__(self, tape: Tape, checkpoints: int | None, *fields: Any) -> None:
         self.layout = layout = Layout(*fields)
         self.program = program = program_for(tape, layout)
-        lanes, record_bytes = program.shape.lanes, program.forward.record_bytes
-        blocks = max(math.ceil(_JOB_WORK / program.step_work), math.ceil(layout.members / lanes / _MOST_JOBS))
-        self.headers = Headers(layout, blocks * lanes)
-        jobs = len(self.headers.jobs)
+        lanes, record_bytes, members = program.shape.lanes, program.forward.record_bytes, layout.members or 1
+        blocks = max(math.ceil(_JOB_WORK / program.step_work), math.ceil(members / lanes / _MOST_JOBS))
+        self.headers = Headers(tape, layout, blocks * lanes)
+        jobs, state = len(self.headers.jobs), tape.slots[Y_SLOT].shape
+        self.output_shape = (*([members] if layout.members else []), layout.outputs, *state)
         self.room = STORAGE_BYTES // jobs if checkpoints is None else checkpoints * record_bytes  # for each job
         # The gradient of a tensor that the members share has a row for each lane of each job, so no two collide.
         self.rows = jobs * lanes
@@ -63,50 +64,52 @@ class _Setup:
         self.lengths = [max(int(min(longest, max(size / record_bytes, 16))), 1) for size in sizes]
         self.copied = [
             i
-            for i, (shape, need) in enumerate(zip(layout.shapes, layout.needs, strict=True))
-            if i >= len(TABLES) and shape is not None and not need and shape.numel() <= _MOST_COPIED
+            for i, size in enumerate(self.headers.sizes)
+            if layout.differentiated and i >= len(TABLES) and not layout.needs[i]
+            if size * (members if layout.batched[i] else 1) <= _MOST_COPIED
         ]
 
 
 _setup = lru_cache(maxsize=64)(_Setup)
 
 
-def _addresses(tensors: Sequence[Tensor | None]) -> list[int]:
-    return [0 if x is None else x.data_ptr() for x in tensors]
+def _plain(
+    tensors: Sequence[Tensor | None], state: torch.dtype
+) -> tuple[list[Tensor | None], list[int], tuple[bool, ...]]:
+    """`task.tensors`, or their tangents, as the kernels read them; their addresses; and which need a gradient."""
+    plain, addresses, needs = list(tensors), [0] * len(tensors), [False] * len(tensors)
+    for i, x in enumerate(tensors):
+        if x is not None:
+            dtype, needs[i] = torch.float64 if i == 1 else state, x.requires_grad
+            if not (x.dtype is dtype and x.is_cpu and x.is_contiguous() and not x.is_neg()):
+                x = plain[i] = x.detach().to(_CPU, dtype).resolve_neg().contiguous()
+            addresses[i] = x.data_ptr()
+    return plain, addresses, tuple(needs)
 
 
 class NativeRun:
     def __init__(self, task: Task) -> None:
         self.task, self._stopped = task, False
-        tensors, dtype, members = task.tensors, task.y0.dtype, task.members or 1
+        y0, table, numbers, members = task.y0, task.table, task.field.numbers, task.members or 1
+        self._tensors, addresses, needs = _plain(task.tensors, y0.dtype)
         self._setup = setup = _setup(
-            task.field.tape, task.checkpoints, task.method, task.tolerances, task.limits, members, task.outputs, dtype,
-            task.infused, task.shadowed, tuple([x if x is None else x.shape for x in tensors]),
-            tuple([x is not None and x.requires_grad for x in tensors]),
-            tuple(task.batched) if task.members else (False,) * len(tensors),
+            task.field.tape, task.checkpoints, task.method, task.tolerances, task.limits, task.members, task.outputs,
+            task.clock.shape[1], table if table is None else table.shape[1:], task.jumps is not None, task.infused,
+            task.differentiated, needs, tuple(task.batched) if task.members else (False,) * len(needs),
         )  # fmt: skip
         self._headers, self._forward = setup.headers, setup.program.forward
         self._jobs = [_Job(settings, []) for settings in self._headers.jobs]
 
         # The kernels read these through their addresses, so the run holds on to them.
         self._report = _ZEROS[torch.float64] * (_COLUMNS * members)
-        self._numbers = array(_ZEROS[dtype].typecode, task.field.numbers or (0.0,))
-        self._tensors = self._plain(tensors)
-        for i in setup.copied if task.differentiated else ():
-            self._tensors[i] = task.field.inputs[i - len(TABLES)].to(_CPU, dtype, False, True, memory_format=_DENSE)
-        self._given = [self._numbers.buffer_info()[0], *self._headers.constants, *_addresses(self._tensors)]
+        self._numbers = array(_ZEROS[y0.dtype].typecode, numbers) if numbers else _ZEROS[y0.dtype]
+        for i in setup.copied:
+            copy = self._tensors[i] = cast(Tensor, self._tensors[i]).clone()
+            addresses[i] = copy.data_ptr()
+        self._given = [self._numbers.buffer_info()[0], *self._headers.constants, *addresses]
 
-    def _plain(self, tensors: Sequence[Tensor | None]) -> list[Tensor | None]:
-        """`task.tensors`, or their tangents, as contiguous numbers of the dtypes that the kernels expect."""
-        plain, state = list(tensors), self.task.y0.dtype
-        for i, x in enumerate(plain):
-            dtype = torch.float64 if i == 1 else state
-            if x is not None and not (x.dtype is dtype and x.is_cpu and x.is_contiguous() and not x.is_neg()):
-                plain[i] = x.detach().to(_CPU, dtype).resolve_neg().contiguous()
-        return plain
-
-    def _derivative_arrays(self, ys: Tensor, twins: Sequence[Tensor | None]) -> bytes:
-        return self._headers.pack(ys.data_ptr(), self._report.buffer_info()[0], 0, *self._given, *_addresses(twins))
+    def _derivative_arrays(self, ys: Tensor, twins: Sequence[int]) -> bytes:
+        return self._headers.pack(ys.data_ptr(), self._report.buffer_info()[0], 0, *self._given, *twins)
 
     def _each_job(self, work: Callable[[_Job], None]) -> None:
         if len(self._jobs) == 1:
@@ -138,8 +141,8 @@ class NativeRun:
 
     def forward(self, keep: bool) -> Outcome:
         task, kernel, report, members = self.task, self._forward, self._report, self.task.members or 1
-        ys = torch.empty(task.output_shape, dtype=task.y0.dtype, device=_CPU)
-        ends = _ZEROS[ys.dtype] * (members * task.size)
+        ys, size = task.y0.new_empty(self._setup.output_shape), self._headers.sizes[0]
+        ends = _ZEROS[ys.dtype] * (members * size)
         written = ys.data_ptr(), report.buffer_info()[0], ends.buffer_info()[0]
         arrays = self._headers.pack(*written, *self._given, *self._headers.no_twins)
         room, lengths = self._setup.room, self._setup.lengths
@@ -165,7 +168,7 @@ class NativeRun:
         complete = report[::_COLUMNS].count(_DONE) == members
         if not complete and report[::_COLUMNS].count(_STIFF) < members:  # else the stiff method will replace all of it
             ys.numpy().reshape(members, task.outputs, -1)[np.arange(task.outputs) >= rows[:, _OUTPUTS, None]] = np.nan
-        return Outcome(ys, rows, np.ndarray((members, task.size), ends.typecode, ends), complete)
+        return Outcome(ys, rows, np.ndarray((members, size), ends.typecode, ends), complete)
 
     def _slices(self, job: _Job, reverse: bool) -> Iterable[Records]:
         """A job's tapes. Those that were not kept are made again, by the same steps from a checkpoint."""
@@ -194,11 +197,13 @@ class NativeRun:
     def vjp(self, cotangent: Tensor, needs: Sequence[bool]) -> list[Tensor | None]:
         kernel, cotangent = self._setup.program.derivative(AdjointSweep, needs), cotangent.resolve_neg().contiguous()
         rows, batched = self._setup.rows, self._setup.layout.batched
-        sums = [
-            None if x is None or not need else torch.zeros_like(x) if own or rows == 1 else x.new_zeros(rows, *x.shape)
-            for x, need, own in zip(self._tensors, needs, batched, strict=True)
-        ]
-        arrays = self._derivative_arrays(cotangent, sums)
+        sums: list[Tensor | None] = [None] * len(needs)
+        addresses = [0] * len(needs)
+        for i, x in enumerate(self._tensors):
+            if needs[i] and x is not None:
+                total = sums[i] = torch.zeros_like(x) if rows == 1 or batched[i] else x.new_zeros(rows, *x.shape)
+                addresses[i] = total.data_ptr()
+        arrays = self._derivative_arrays(cotangent, addresses)
 
         def pull_back(job: _Job) -> None:
             memory = Workspace(kernel)
@@ -212,12 +217,15 @@ class NativeRun:
 
     def jvp(self, directions: Sequence[Sequence[Tensor | None]], needs: Sequence[bool]) -> list[Tensor]:
         task, kernel = self.task, self._setup.program.derivative(TangentSweep, needs)
-        results = [torch.zeros(task.output_shape, dtype=task.y0.dtype, device=_CPU) for _ in directions]
+        results = [task.y0.new_zeros(self._setup.output_shape) for _ in directions]
         # One block of zeros stands for every missing tangent.
         largest = max(x.numel() for i, x in enumerate(self._tensors) if x is not None and (needs[i] or i == 0))
         nothing = torch.zeros(largest, dtype=torch.float64, device=_CPU)
-        tangents = [[nothing if x is None else x for x in self._plain(given)] for given in directions]
-        each = list(map(self._derivative_arrays, results, tangents))
+        tangents, zeros = [_plain(given, task.y0.dtype) for given in directions], nothing.data_ptr()
+        each = [
+            self._derivative_arrays(ys, [address or zeros for address in addresses])
+            for ys, (_, addresses, _) in zip(results, tangents, strict=True)
+        ]
 
         def push_forward(job: _Job) -> None:
             width = 1 if job.checkpoints is None else 16  # directions that share one recomputation

@@ -102,11 +102,12 @@ def _solve_for_roots(field: Field, tape: Tape, timeline: Timeline, adaptive: boo
     return roots
 
 
-def _explore(start: Start, timeline: Timeline, eps: float, adaptive: bool) -> list[Roots]:
+def _explore(start: Start, timeline: Timeline, adaptive: bool) -> list[Roots]:
     """The switches of an f without a tape. Each branch may hold more, so f is recorded again after each."""
     origin, direction, horizon = (float(x[0, 0]) for x in (timeline.origin, timeline.direction, timeline.horizon))
     found: dict[tuple[bytes, bool], Roots] = {}
     field, visited, waiting = start.field, {0.0}, set[float]()
+    eps = torch.finfo(start.y0.dtype).eps
     for _ in range(_MOST_RECORDINGS):
         tape = make_tape(field.recorder, None)
         for roots in _find_roots(replace(field, inputs=field.recorder.inputs), tape, timeline, adaptive):
@@ -124,10 +125,7 @@ def _explore(start: Start, timeline: Timeline, eps: float, adaptive: bool) -> li
 
 def build_events(start: Start, timeline: Timeline, breakpoints: Any, doses: Sequence[Dose], adaptive: bool) -> Events:
     field, y0 = start.field, start.y0
-    eps = torch.finfo(y0.dtype).eps
-    roots = (
-        _find_roots(field, field.tape, timeline, adaptive) if field.tape else _explore(start, timeline, eps, adaptive)
-    )
+    roots = _find_roots(field, field.tape, timeline, adaptive) if field.tape else _explore(start, timeline, adaptive)
     declared = [] if type(breakpoints) is tuple and not breakpoints else [read_rows(breakpoints, "breakpoints")]
     if not (roots or declared or doses):
         return Events(field, timeline.plain_clock)
@@ -143,7 +141,8 @@ def build_events(start: Start, timeline: Timeline, breakpoints: Any, doses: Sequ
         knots = place_events(timeline, events)
     _check_size(rows, knots.segments, field.shape.numel() if doses else 1)
 
-    columns, batched = [torch.from_numpy(_bounds(timeline, events, knots, eps))], len(knots.ranks) > 1
+    bounds, batched = _bounds(timeline, events, knots, torch.finfo(y0.dtype).eps), len(knots.ranks) > 1
+    columns = [torch.from_numpy(bounds)]
     answers: dict[int, list[Tensor]] = {}  # by position on the tape, the inputs that the rewritten call gains
     for each in roots:
         ranks = knots.ranks[:, column : column + each.slope.shape[1]]

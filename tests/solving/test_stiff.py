@@ -72,7 +72,7 @@ def test_gradient_of_robertson(mode):
 
 @each_engine
 @pytest.mark.parametrize("members", [None, 3])
-@pytest.mark.parametrize("size", [2, 7, 21])
+@pytest.mark.parametrize("size", [2, 4, 7, 21])
 def test_dense_systems_that_need_pivoting(size, members, engine):
     generator = torch.Generator().manual_seed(size)
     basis = torch.randn(members or 1, size, size, dtype=torch.float64, generator=generator)
