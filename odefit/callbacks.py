@@ -60,7 +60,7 @@ class EarlyStopping(Callback):
         check_positive("min_delta", min_delta, or_zero=True)
         if validation is not None and not callable(validation):
             raise TypeError(f"validation must be a function of the parameters, not {validation!r}.")
-        self.patience, self.min_delta, self.validation, self.every = patience, min_delta, validation, every
+        self._patience, self._min_delta, self._validation, self._every = patience, min_delta, validation, every
         self.start(0)
 
     def start(self, iteration: int) -> None:
@@ -69,13 +69,13 @@ class EarlyStopping(Callback):
         self._mark, self._waited = math.inf, 0
 
     def __call__(self, state: FitState) -> bool:
-        if state.iteration % self.every:
+        if state.iteration % self._every:
             return False
-        loss = state.loss if self.validation is None else self._validate(self.validation, state)
+        loss = state.loss if self._validation is None else self._validate(self._validation, state)
         if loss < self.best_loss:
             self.best_loss, self.best_params, self.best_iteration = loss, state.params, state.iteration
-        self._mark, self._waited = (loss, 0) if loss < self._mark - self.min_delta else (self._mark, self._waited + 1)
-        return self._waited >= self.patience
+        self._mark, self._waited = (loss, 0) if loss < self._mark - self._min_delta else (self._mark, self._waited + 1)
+        return self._waited >= self._patience
 
     def _validate(self, validation: Callable[[Any], Any], state: FitState) -> float:
         layout = state._layout
@@ -108,14 +108,14 @@ class PrintEvery(Callback):
 
     def __init__(self, every: int = 10, file: TextIO | None = None) -> None:
         check_count("every", every)
-        self.every, self.file = every, file
+        self._every, self._file = every, file
 
     def __call__(self, state: FitState) -> None:
-        if state.iteration == 1 or state.iteration % self.every == 0:
+        if state.iteration == 1 or state.iteration % self._every == 0:
             line = f"{state.optimizer} {state.iteration:>6}  loss {state.loss:<12.6g}  gradient {state.grad_norm:.2e}"
             # Through tqdm where it is in use, which keeps a progress bar below the line.
             write = sys.modules["tqdm"].tqdm.write if "tqdm" in sys.modules else print
-            write(line, file=self.file or sys.stdout)
+            write(line, file=self._file or sys.stdout)
 
 
 class CSVLog(Callback):
@@ -133,20 +133,20 @@ class CSVLog(Callback):
     """
 
     def __init__(self, path: PathLike, *, params: bool = False) -> None:
-        self.path, self.params = Path(path), params
+        self._path, self._params = Path(path), params
         self._started = False
 
     def start(self, iteration: int) -> None:
-        if iteration and self.path.exists():
-            with self.path.open(newline="") as file:
+        if iteration and self._path.exists():
+            with self._path.open(newline="") as file:
                 lines = file.readlines()
             # A killed fit has logged past its checkpoint, perhaps half a row.
             while len(lines) > 1 and not (lines[-1].endswith("\n") and int(lines[-1].split(",")[0]) <= iteration):
                 lines.pop()
-            with self.path.open("r+", newline="") as file:
+            with self._path.open("r+", newline="") as file:
                 file.truncate(len("".join(lines).encode(file.encoding)))
         elif not self._started:
-            self.path.write_text("")
+            self._path.write_text("")
         self._started = True
 
     def __call__(self, state: FitState) -> None:
@@ -156,10 +156,10 @@ class CSVLog(Callback):
             name: getattr(state, name) for name in ("iteration", "optimizer", "loss", "grad_norm", "evals", "elapsed")
         }
         columns = list(row.items())
-        if self.params:
+        if self._params:
             for leaf, value in state._layout.named(state._x).items():
                 columns += [(leaf.entry(index), entry) for index, entry in enumerate(value.reshape(-1).tolist())]
-        with self.path.open("a", newline="") as file:
+        with self._path.open("a", newline="") as file:
             writer = csv.writer(file)
             if file.tell() == 0:
                 writer.writerow(name for name, _ in columns)
@@ -179,23 +179,23 @@ class TensorBoard(Callback):
 
     def __init__(self, log_dir: Any, *, every: int = 1) -> None:
         check_count("every", every)
-        self.log_dir, self.every = log_dir, every
+        self._log_dir, self._every = log_dir, every
         self._writer: Any = None
 
     def start(self, iteration: int) -> None:
-        if hasattr(self.log_dir, "add_scalar"):
-            self._writer = self.log_dir
+        if hasattr(self._log_dir, "add_scalar"):
+            self._writer = self._log_dir
             return
         try:
             from torch.utils.tensorboard import SummaryWriter
         except ImportError as error:
             raise ImportError("The TensorBoard callback needs its package: pip install tensorboard.") from error
-        self._writer = SummaryWriter(str(self.log_dir), purge_step=iteration + 1 if iteration else None)
+        self._writer = SummaryWriter(str(self._log_dir), purge_step=iteration + 1 if iteration else None)
 
     def __call__(self, state: FitState) -> None:
         if self._writer is None:
             self.start(state.iteration - 1)
-        if state.iteration % self.every == 0:
+        if state.iteration % self._every == 0:
             for name in ("loss", "grad_norm", "evals"):
                 self._writer.add_scalar(name, getattr(state, name), state.iteration)
 
@@ -203,7 +203,7 @@ class TensorBoard(Callback):
         writer, self._writer = self._writer, None
         if writer is not None:
             writer.flush()
-            if writer is not self.log_dir:
+            if writer is not self._log_dir:
                 writer.close()
 
 
@@ -247,20 +247,21 @@ class LivePlot(Callback):
         self._columns = self._observed.reshape(len(self._ts), -1)
         if labels is not None and len(labels) != self._columns.shape[1]:
             raise ValueError(f"labels has {len(labels)} names, and observed {self._columns.shape[1]} columns.")
-        self.predict, self.labels, self.every, self.show, self.max_frames = predict, labels, every, show, max_frames
+        self._predict, self._labels, self._show = predict, labels, show
+        self._every, self._max_frames = every, max_frames
         self._figure: Any = None
         self.start(0)
 
     def start(self, iteration: int) -> None:
         self._frames: list[tuple[str, _Array]] = []
-        self._stride, self._drawn = self.every, -math.inf
+        self._stride, self._drawn = self._every, -math.inf
         self._pending: FitState | None = None
         self._display: Any = None
 
     def __call__(self, state: FitState) -> None:
         self._pending = state
         if not self._frames or state.iteration % self._stride == 0:
-            if len(self._frames) >= self.max_frames:
+            if len(self._frames) >= self._max_frames:
                 self._frames, self._stride = self._frames[::2], 2 * self._stride
             self._add_frame(state)
         # Drawing takes far longer than a small model's iteration, so the screen gets five frames a second at most.
@@ -276,11 +277,11 @@ class LivePlot(Callback):
 
     def _add_frame(self, state: FitState) -> None:
         self._pending = None
-        if self.predict is None and not state.extras:
+        if self._predict is None and not state.extras:
             raise ValueError(
                 "LivePlot needs the prediction: return (loss, prediction) from the loss, or pass predict=."
             )
-        prediction = state.extras[0] if self.predict is None else self.predict(state)
+        prediction = state.extras[0] if self._predict is None else self._predict(state)
         prediction = _on_host(getattr(prediction, "ys", prediction), "The prediction")
         if prediction.shape != self._observed.shape:
             raise ValueError(f"The prediction has shape {prediction.shape}, and observed {self._observed.shape}.")
@@ -295,11 +296,11 @@ class LivePlot(Callback):
             self._lines = []
             for index, column in enumerate(self._columns.T):
                 axes.plot(self._ts, column, "o", color=f"C{index}", markersize=4)
-                label = self.labels and self.labels[index]
+                label = self._labels and self._labels[index]
                 self._lines += axes.plot(self._ts, np.full_like(column, np.nan), color=f"C{index}", label=label)
             axes.margins(y=0.15)
             axes.set(xlabel="time", ylim=axes.get_ylim())
-            if self.labels:
+            if self._labels:
                 axes.legend(loc="upper right")
         if self._frames:
             self._draw(self._frames[-1])
@@ -311,7 +312,7 @@ class LivePlot(Callback):
             line.set_ydata(column)
 
     def _present(self) -> None:
-        if self.show is not False and in_notebook():
+        if self._show is not False and in_notebook():
             from IPython.display import display
 
             if self._display is None:
@@ -319,7 +320,7 @@ class LivePlot(Callback):
                 pyplot().close(self.figure)  # or the notebook would show it again under the cell
             else:
                 self._display.update(self.figure)
-        elif self.show is not False and self.figure.canvas.required_interactive_framework:
+        elif self._show is not False and self.figure.canvas.required_interactive_framework:
             pyplot().show(block=False)
             self.figure.canvas.draw_idle()
             self.figure.canvas.flush_events()

@@ -31,7 +31,11 @@ def rate_at(lr: LearningRate, iteration: int) -> float:
 def back_off(objective: Objective, point: Point, proposal: Tensor) -> tuple[Point, int]:
     """The first point that does not fail on the way back from `proposal` to `point`, and how many did."""
     for failures in range(BACK_OFFS):
-        if (trial := objective.visit(objective.clip(proposal))) is not None:
+        if (trial := objective.evaluate(objective.clip(proposal))) is not None:
+            objective.read(trial)
+            if trial.failed and (beside := objective.beside_steep_bounds(trial, point)) is not None:
+                trial = objective.visit(beside)
+        if trial is not None and not trial.failed:
             return trial, failures
         proposal = torch.lerp(point.x, proposal, 0.25)
     raise Finished(

@@ -176,14 +176,16 @@ class LineSearch:
         met = ray.crossings <= step * (1 + 4 * self.objective.eps)
         return box.clip(torch.where(met, torch.where(ray.direction < 0, box.lower, box.upper), x))
 
-    def _try(self, step: Tensor) -> Trial:
-        point = self.objective.evaluate(self._place(step))
+    def _try(self, step: Tensor, x: Tensor | None = None) -> Trial:
+        point = self.objective.evaluate(self._place(step) if x is None else x)
         if point is None:
             return Trial(step, read(step)[0], None, step)
         slope = point.gradient.dot(self.ray.direction)
         numbers = self.objective.read(point, step, slope)
         if not point.failed and math.isfinite(numbers[1]):
             return Trial(step, numbers[0], point, slope, numbers[1], point.value)
+        if (beside := self.objective.beside_steep_bounds(point, self.point)) is not None:
+            return self._try(step, beside)
         return Trial(step, numbers[0], None, step)
 
     def _bend(self) -> Step | None:

@@ -51,6 +51,10 @@ class Box:
         """Which entries of `x` lie on a bound that `direction` points through."""
         return x == torch.where(direction < 0, self.lower, torch.where(direction > 0, self.upper, math.nan))
 
+    def inward(self, x: Tensor) -> Tensor:
+        """1 on a lower bound, -1 on an upper one, and 0 elsewhere or on both."""
+        return (x == self.lower).to(x.dtype) - (x == self.upper).to(x.dtype)
+
     def tame(self, x: Tensor, gradient: Tensor) -> Tensor:
         """Make finite an infinite slope that presses against its bound, as a root's does at zero: it is no failure."""
         steep = 1e-3 * math.sqrt(torch.finfo(gradient.dtype).max)
@@ -68,6 +72,7 @@ class Objective(ABC):
         logarithmic: Which entries are logarithms, whose natural size is therefore 1; or None.
         zero_and_one: 0-d tensors in the parameters' dtype and place, shared and not to be changed.
         size: The number of entries.
+        start: Where the fit began.
         is_direct: Whether they are on the CPU, with no bounds or logarithms.
         is_short: Whether besides there are at most `SHORT`. Python then finds a norm sooner than a call to torch does.
         resumable: Whether the optimizer's state will be saved.
@@ -81,6 +86,7 @@ class Objective(ABC):
     logarithmic: Tensor | None = None
     zero_and_one: tuple[Tensor, Tensor]
     size: int
+    start: Tensor
     is_direct: bool = False
     is_short: bool = False
     resumable: bool = False
@@ -159,6 +165,25 @@ class Objective(ABC):
         if point is not None:
             self.read(point)
         return None if point is None or point.failed else point
+
+    def beside_steep_bounds(self, failed: Point, origin: Point) -> Tensor | None:
+        """Where to go instead, if the slope on a bound that `origin` rests on has turned inward and is infinite.
+
+        A shorter step would not get round such a failure.
+        """
+        if self.box is None or not math.isfinite(failed.value):
+            return None
+        return self.step_inside(failed.x, ~failed.gradient.isfinite() & (failed.x == origin.x))
+
+    def step_inside(self, x: Tensor, entries: Tensor) -> Tensor | None:
+        """`x` with these entries just inside their bounds. None unless there are some, and all are on a bound."""
+        if self.box is None:
+            return None
+        size = x.abs().maximum(self.start.abs())
+        length = (1e-10 * size.where(size > 0, 1.0)).maximum(4 * self.eps * x.abs())
+        inside = self.box.clip(x + length * self.box.inward(x) * entries)
+        freed = (self.box.lower < inside) & (inside < self.box.upper) & (inside != x)
+        return inside if read(entries.any() & (entries == freed).all())[0] else None
 
 
 def read(*values: Tensor) -> list[float]:

@@ -170,7 +170,7 @@ class QuasiNewton(Stepper):
     def _advance(self, objective: Objective, point: Point, step: Step, state: State) -> State:
         moved, change = step.point.x.sub(point.x), step.point.gradient.sub(point.gradient)
         if objective.box is not None:
-            change = change * (moved != 0)
+            change = change * ((moved != 0) & objective.free(point.x, point.gradient))
         curvature, trail, (before, after) = state["curvature"], step.trail, step.slopes
         product = after - before
         # A step that is mostly rounding has left its ray, and a product that underflows cannot be divided by.

@@ -42,3 +42,23 @@ def test_a_wheel_works_beside_a_users_own_optimizers_module(tmp_path):
     location, rate = done.stdout.split()
     assert Path(location).is_relative_to(site)
     assert abs(float(rate) - 0.6931472) < 1e-5
+
+
+LAZY = """
+import pickle, sys
+import odefit
+
+loaded = [name for name in sys.modules if name.startswith(("odefit._fitting", "odefit._analysis", "odefit.optimizers"))]
+assert not loaded, loaded
+assert set(odefit.__all__) == {name for name in dir(odefit) if not name.startswith("_")}
+assert not hasattr(odefit, "fti")
+from odefit import *
+
+assert all(globals()[name].__name__.rpartition(".")[2] == name for name in odefit.__all__)
+assert pickle.loads(pickle.dumps(fit)) is odefit.fit
+"""
+
+
+def test_all_but_the_solver_is_imported_on_first_use():
+    done = subprocess.run([sys.executable, "-c", LAZY], cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr

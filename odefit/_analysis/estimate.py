@@ -7,9 +7,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from .._errors import warn
+from .._fitting.layout import summarize
 from .._fitting.residuals import Residuals
 from ..optimizers._optimizer import Status
 from .fitted import Array, Fitted
+from .folds import find_fold
 from .least_squares import least_squares_spectrum
 from .likelihood import likelihood_spectrum
 from .spectrum import Spectrum
@@ -111,24 +113,45 @@ def _from_residuals(fitted: Fitted, residuals: Residuals) -> Estimate:
 
 
 def _check_minimum(fitted: Fitted, found: Estimate) -> None:
-    spectrum = found.spectrum
-    if spectrum.saddle:
+    if found.spectrum.saddle:
         note = "The result is a saddle, not a minimum: the loss curves down from it."
+    elif (distance := _distance_to_minimum(fitted, found)) is not None:
+        note = f"The result lies {distance:.2g} standard errors from the minimum of this loss."
     else:
-        # The way to the minimum of the linear model, with the parameters on a bound staying there.
-        on_bound = (fitted.center == fitted.lower) | (fitted.center == fitted.upper)
-        scaled = spectrum.spread * spectrum.scale[:, None]
-        # Along a valley that runs off to infinity, the linear model has a minimum where the loss has none.
-        counted = (np.linalg.norm(scaled, axis=0) < 1e4) | (fitted.result.status != Status.CONVERGED)
-        pull, across = spectrum.pull[counted], scaled[on_bound][:, counted].T
-        if across.size:
-            pull = pull - across @ np.linalg.lstsq(across, pull)[0]
-        # An exact fit's errors are as small as the optimizer's last step.
-        rounding = fitted.eps**0.4 * np.linalg.norm((spectrum.scale * fitted.center)[~spectrum.idle])
-        distance = float(np.linalg.norm(pull))
-        if not distance > OFF_MINIMUM * found.noise or (found.count is not None and distance**2 <= rounding**2):
-            return
-        note = f"The result lies {distance / found.noise:.2g} standard errors from the minimum of this loss."
+        return
     note += " These errors do not hold. Fit this loss and data to convergence; if you have, try check_tolerance."
-    spectrum.notes.append(note)
+    found.spectrum.notes.append(note)
     warn(note)
+
+
+def _distance_to_minimum(fitted: Fitted, found: Estimate) -> float | None:
+    """By the linear model, in standard errors, with bounds and folds holding what is on them. None if it is slight."""
+    spectrum, noise = found.spectrum, found.noise
+    scaled = spectrum.spread * spectrum.scale[:, None]
+    # Along a valley that runs off to infinity, the linear model has a minimum where the loss has none.
+    counted = (np.linalg.norm(scaled, axis=0) < 1e4) | (fitted.result.status != Status.CONVERGED)
+    on_bound = (fitted.center == fitted.lower) | (fitted.center == fitted.upper)
+    spread, barred = spectrum.spread[:, counted], scaled[on_bound][:, counted].T
+    # An exact fit's errors are as small as the optimizer's last step.
+    rounding = fitted.eps**0.4 * np.linalg.norm((spectrum.scale * fitted.center)[~spectrum.idle])
+    slight = max(OFF_MINIMUM * noise, 0.0 if found.count is None else float(rounding))
+    folded: list[str] = []
+    while True:
+        pull = spectrum.pull[counted]
+        if barred.size:
+            pull = pull - barred @ np.linalg.lstsq(barred, pull)[0]
+        if not (distance := float(np.linalg.norm(pull))) > slight:
+            break
+        # A parabola that has risen again after this share of the way gains less than a slight distance would.
+        step = np.where(on_bound, 0.0, spread @ pull) * min(2 * (slight / distance) ** 2, 1.0)
+        may_fold = found.count is not None and barred.shape[1] < len(fitted.center)  # a Hessian knows its folds
+        if (bend := find_fold(fitted, step, found.loss, noise**2) if may_fold else None) is None:
+            return distance / noise
+        folded.append(fitted.names[int(np.abs(bend * step).argmax())])
+        barred = np.column_stack([barred, spread.T @ bend / np.linalg.norm(spread.T @ bend)])
+    if folded:
+        spectrum.notes.append(
+            f"The effect of {summarize(list(dict.fromkeys(folded)))} turns back at the result, as a square's does at "
+            "zero. There a standard error is far too large; use profile for the interval."
+        )
+    return None

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 from typing import Any, Self
 
@@ -17,8 +17,9 @@ from .._fitting.batches import Batches, check_data
 from .._fitting.jacobian import check_size, jacobian
 from .._fitting.layout import Layout
 from .._fitting.param import Param
-from .._fitting.residuals import Residuals
+from .._fitting.residuals import Residuals, joined
 from .._fitting.result import FitResult
+from .._fitting.trees import leaves, map_leaves
 from .._randomness import Randomness
 from .restart import flat_point, on_device
 
@@ -51,7 +52,7 @@ class Fitted:
             self._natural = layout.flatten([result._values[leaf.name].to(leaf.start) for leaf in layout.free])
             layout.start = flat_point(layout, result._values)
         lower, upper = (
-            host(layout.flatten([layout._bound(leaf, side) for leaf in layout.free])) for side in ("lower", "upper")
+            host(layout.flatten([layout.bound(leaf, side) for leaf in layout.free])) for side in ("lower", "upper")
         )
         logarithmic = np.repeat([leaf.spec.scale == "log" for leaf in layout.free], layout.sizes)
         self.entries = np.flatnonzero(lower < upper)
@@ -121,9 +122,7 @@ class Fitted:
             raise FitError(f"The loss cannot be evaluated at the result, as a solve failed: {error}") from error
         total: Residuals | float
         if all(isinstance(each, Residuals) for each in outputs):
-            total = outputs[0]
-            total.vector = torch.cat([each.vector for each in outputs])
-            total._parts = tuple(part for each in outputs for part in each._parts)
+            total = joined(outputs)
             value, dtype = total.value.item(), total.vector.dtype
         elif all(isinstance(each, Tensor) and each.numel() == 1 and each.is_floating_point() for each in outputs):
             total = value = sum(each.item() for each in outputs)
@@ -190,8 +189,7 @@ def host(values: Tensor) -> Array:
 
 def _restore(result: FitResult) -> Any:
     """The `params` of the fit, with the result's values. Modules keep their own until a layout sets them."""
-    nodes: list[Any] = []
-    _map(nodes.append, result._template)
+    nodes = list(leaves(result._template))
     if any(node is None for node in nodes):
         raise ValueError(
             "This result of fitting a Module came from a file, which does not hold the Module. Load its values with "
@@ -206,12 +204,4 @@ def _restore(result: FitResult) -> Any:
         lower, upper, scale = result._ranges.get(node, (None, None, "linear"))
         return Param(result._values[node], lower, upper, scale, node in result._fixed)
 
-    return _map(start, result._template)
-
-
-def _map(function: Callable[[Any], Any], node: Any) -> Any:
-    if isinstance(node, Mapping):
-        return type(node)([(key, _map(function, value)) for key, value in node.items()])  # type: ignore[call-arg]
-    if isinstance(node, list | tuple):
-        return getattr(node, "_make", type(node))([_map(function, value) for value in node])
-    return function(node)
+    return map_leaves(start, result._template)

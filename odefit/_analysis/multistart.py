@@ -12,14 +12,12 @@ from typing import Any, Literal
 import numpy as np
 import torch
 
-from .._fitting.compare import _unfinished
 from .._fitting.display import html_table, pyplot, scale_loss_axis, text_table
-from .._fitting.driver import parameter_fields, stage_names
 from .._fitting.layout import Layout
 from .._fitting.objective import LossObjective
 from .._fitting.progress import is_interactive, open_bar
-from .._fitting.result import FitResult
-from .._fitting.stages import OptimizerSpec, resolve_stages
+from .._fitting.result import FitResult, parameter_fields, unfinished
+from .._fitting.stages import OptimizerSpec, resolve_stages, stage_names
 from ..optimizers._optimizer import Status, check_count, check_positive
 from .optima import Optimum, Sorter
 from .restart import check_fit_options, on_device
@@ -149,7 +147,7 @@ def multistart(
             fields = parameter_fields(layout, x)
             if isinstance(outcome, Exception):
                 message = f"{type(outcome).__name__}: {outcome}"
-                outcome = replace(_unfinished(layout, name, Status.FAILED, message), **fields)
+                outcome = unfinished(layout, x, name, Status.FAILED, message)
             ended.append((replace(outcome, _template=fields["_template"]), fields["params"]))
         ended.sort(key=lambda pair: pair[0].loss)
         results = [result for result, _ in ended]

@@ -5,15 +5,14 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from .._fitting.residuals import Residuals
 from .._fitting.result import FitResult
-from .._inputs import Batched, to_tensor
 from .._solving.solve import solve
-from .band import Band, delta_band
+from .band import Band, prediction_band
 from .fitted import Fitted
-from .observations import read_observed, read_sigma, read_times, shape_error
+from .model import Model
 from .problem_plot import plot_fit
 from .restart import as_argument
 
@@ -22,7 +21,8 @@ class Problem:
     """A differential equation and its measurements. `problem(p)` gives `Residuals`, so it is a loss for `fit`.
 
     Data may be tensors, arrays, lists or pandas objects. It is copied and read by position, and never broadcast or
-    transposed. NaN, None and pandas' NA are missing values.
+    transposed. NaN, None and pandas' NA are missing values. `y0` and the options are copied too, but for tensors
+    that can be trained.
 
     Args:
         f: `f(t, y, p)`, as for `solve`, or `f(t, y)` if it or `p` is a Module.
@@ -62,36 +62,11 @@ class Problem:
         known = list(inspect.signature(solve).parameters)[3:]
         if unknown := [name for name in solve_options if name not in known]:
             raise TypeError(f"Problem got {unknown[0]}=, which solve does not take. Its options are {known}.")
-        times = read_times(ts)
-        table = read_observed(observed, times)
-        self._f, self._y0, self._observe = f, y0, observe
-        self._takes_p = _takes_three(f)
-        self._times, self._observed = times.values, table.values
-        self._experiments = None if table.lengths is None else len(table.lengths)
-        self._sigma = None if sigma is None else read_sigma(sigma, table, times.values.shape[-1])
-        self._options = {name: value for name, value in solve_options.items() if value is not None}
-        self._options.setdefault("t0", batched_if(times.values.amin(-1), times.lengths is not None))
-        first = observed.values[0] if isinstance(observed, Batched) and isinstance(observed.values, list) else observed
-        self._labels = _labels(first) if hasattr(first, "iloc") else []
-        self._time_label = str(getattr(ts, "name", None) or "time")
-        if observe is None and not callable(y0):
-            self._check_states()
-
-    def _check_states(self) -> None:
-        """Refuse a wrong shape now, where that takes no solve. A signal in `f` may yet add the experiments' axis."""
-        batched = isinstance(self._y0, Batched)
-        if batched and self._y0._lengths:
-            return  # solve says what is wrong with these
-        state = tuple(to_tensor(self._y0.values if batched else self._y0, "y0").shape[batched:])
-        shape, one = tuple(self._observed.shape), (self._times.shape[-1], *state)
-        members = len(self._y0) if batched else len(self._times) if self._times.dim() == 2 else self._experiments
-        if shape != (members, *one) and (members is not None or one not in (shape, shape[1:])):
-            raise shape_error(one if members is None else (members, *one), shape, 1 + (members is not None), False)
+        self._model = Model(f, y0, ts, observed, observe, sigma, solve_options)
 
     def __call__(self, p: Any) -> Residuals:
         """The residuals at the parameters `p`."""
-        p = as_argument(p)
-        return self._residuals(self._states(p, self._times), p, self._observed)
+        return self._model(p)
 
     def predict(self, p: Any, ts: Any = None) -> Tensor:
         """What would be measured without noise, with a row for each time.
@@ -103,8 +78,7 @@ class Problem:
         if isinstance(p, FitResult):
             with Fitted(self, p) as fitted, torch.no_grad():
                 return self.predict(fitted.argument(), ts)
-        p = as_argument(p)
-        return self._measure(self._states(p, self._times if ts is None else read_times(ts).values), p)
+        return self._model.predict(as_argument(p), self._model.read_times(ts))
 
     def band(self, result: FitResult, ts: Any = None, *, level: float = 0.95, noise: bool = False) -> Band:
         """Pointwise limits around the prediction, by the delta method. They are infinite where the data set none.
@@ -119,14 +93,7 @@ class Problem:
             >>> band = problem.band(result, np.linspace(0, 25, 200))
             >>> plt.fill_between(band.ts, band.lower[:, 0], band.upper[:, 0])
         """
-        times = self._times if ts is None else read_times(ts).values
-        if noise and ts is not None and self._sigma is not None and self._sigma.shape == self._observed.shape:
-            raise ValueError(
-                "sigma was given for each value, so the noise at other times is unknown. Leave out ts or noise."
-            )
-        scatter = None if not noise else torch.ones(()) if self._sigma is None else self._sigma
-        with Fitted(self, result) as fitted:
-            return delta_band(fitted, lambda p: self._measure(self._states(p, times), p), times, level, scatter)
+        return prediction_band(self, self._model, result, ts, level, noise)
 
     def plot(self, result: Any, *, level: float | None = None) -> Any:
         """Draw the data and the fitted curve above the residuals, a panel for each column. Returns the figure.
@@ -137,70 +104,8 @@ class Problem:
             result: A `FitResult`, or parameters such as a starting guess.
             level: If given, the curve's band at this level is shaded.
         """
-        return plot_fit(self, result, level)
+        return plot_fit(self, self._model, result, level)
 
     def __repr__(self) -> str:
-        present = int((~self._observed.isnan()).sum())
-        return f"Problem({present} observations in an array of shape {tuple(self._observed.shape)})"
-
-    def _arguments(self, p: Any) -> dict[str, Any]:
-        """All that `solve` needs at `p`, but for `f` and the times."""
-        given = {"y0": self._y0, **self._options}
-        own = not self._takes_p and (isinstance(self._f, nn.Module) or isinstance(p, nn.Module))
-        return {"params": None if own else p} | {
-            name: value(p) if callable(value) else value for name, value in given.items()
-        }
-
-    def _states(self, p: Any, times: Tensor) -> Tensor:
-        solution = solve(self._f, ts=batched_if(times, times.dim() == 2), **self._arguments(p))
-        if self._experiments is not None and not solution.ok.dim():
-            return solution.ys.expand(self._experiments, *solution.ys.shape)  # replicates of one experiment
-        return solution.ys
-
-    def _measure(self, ys: Tensor, p: Any) -> Tensor:
-        if self._observe is None:
-            return ys
-        measured = self._observe(ys, p)
-        if not isinstance(measured, Tensor):
-            raise TypeError(
-                f"observe must return a tensor, not a {type(measured).__name__}. Join several quantities with "
-                "torch.stack([a, b], dim=-1)."
-            )
-        return measured
-
-    def _residuals(self, ys: Tensor, p: Any, observed: Tensor) -> Residuals:
-        predicted = self._measure(ys, p)
-        if predicted.shape != observed.shape:
-            axes = 1 if len(ys) == self._times.shape[-1] and self._experiments is None else 2
-            raise shape_error(tuple(predicted.shape), tuple(observed.shape), axes, self._observe is not None)
-        sigma = self._sigma
-        return Residuals(predicted, observed, sigma if sigma is None or not sigma.dim() else sigma.expand_as(observed))
-
-    def _outline(self, p: Any) -> tuple[Tensor, Tensor, bool]:
-        """The states at t0 `(experiments, *state)`, the t0 of each, and whether `ys` has an axis of experiments."""
-        arguments = self._arguments(p)
-        given = arguments["t0"]
-        t0 = to_tensor(given.values if isinstance(given, Batched) else given, "t0").detach().cpu().reshape(-1, 1)
-        solution = solve(self._f, ts=Batched(t0) if isinstance(given, Batched) else t0[0], **arguments)
-        several = bool(solution.ok.dim()) or self._times.dim() == 2 or self._experiments is not None
-        states = solution.ys.detach()[:, 0] if solution.ok.dim() else solution.ys.detach()
-        count = max(len(states), len(self._observed)) if several else 1
-        return states.expand(count, *states.shape[1:]), t0[:, 0].double().expand(count), several
-
-
-def batched_if(values: Tensor, condition: bool) -> Any:
-    return Batched(values) if condition else values
-
-
-def _takes_three(f: Callable[..., Any]) -> bool:
-    try:
-        inspect.signature(f.forward if isinstance(f, nn.Module) else f).bind(None, None, None)
-    except TypeError:
-        return False
-    except ValueError:  # it has no signature to read
-        pass
-    return True
-
-
-def _labels(frame: Any) -> list[str]:
-    return [str(label) for label in getattr(frame, "columns", [getattr(frame, "name", None)]) if label is not None]
+        observed = self._model.observed
+        return f"Problem({int((~observed.isnan()).sum())} observations in an array of shape {tuple(observed.shape)})"

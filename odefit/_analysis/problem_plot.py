@@ -1,8 +1,9 @@
 """The picture of a fit: data, curve and residuals."""
 
 import math
+from collections.abc import Callable
 from contextlib import nullcontext
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,11 +13,10 @@ from .._fitting.display import pyplot
 from .._fitting.layout import entry_name
 from .._fitting.result import FitResult
 from .._inputs import Batched
+from .band import prediction_band
 from .fitted import Fitted
+from .model import Model
 from .restart import as_argument
-
-if TYPE_CHECKING:
-    from .problem import Problem
 
 CURVE_POINTS = 600
 MOST_PANELS = 24
@@ -24,39 +24,39 @@ PANELS_ACROSS = 3
 MOST_IN_LEGEND = 10
 
 
-def plot_fit(problem: "Problem", result: Any, level: float | None) -> Any:
+def plot_fit(loss: Callable[..., Any], model: Model, result: Any, level: float | None) -> Any:
     is_result = isinstance(result, FitResult)
     if level is not None and not is_result:
         raise TypeError(f"level={level} needs a FitResult, not a {type(result).__name__}. Fit first, or leave it out.")
-    with Fitted(problem, result) if is_result else nullcontext() as fitted, torch.no_grad():
+    with Fitted(loss, result) if is_result else nullcontext() as fitted, torch.no_grad():
         p = as_argument(result, detach=True) if fitted is None else fitted.argument()
-        _, t0, several = problem._outline(p)
-        columns = problem._observed.shape[1 + several :]
+        _, t0, several = model.outline(p)
+        columns = model.observed.shape[1 + several :]
         if columns.numel() > MOST_PANELS:
             raise ValueError(
                 f"observed has {columns.numel()} columns, and plot draws at most {MOST_PANELS}. Draw those that matter "
                 "from problem.predict(result, ts)."
             )
-        times = problem._times.double().expand(len(t0), -1)
+        times = model.times.double().expand(len(t0), -1)
         first, last = torch.minimum(times.amin(1), t0)[:, None], torch.maximum(times.amax(1), t0)[:, None]
         grid = first.lerp(last, torch.linspace(0, 1, CURVE_POINTS, dtype=torch.float64))
         grid = torch.cat([grid, times], dim=1).sort().values  # sampling is densest where the curve is fastest
         dense: Any = Batched(grid) if several else grid[0]
-        if not _is_pointwise(problem, p, grid, times, several):
+        if not _is_pointwise(model, p, grid, times, several):
             grid, dense = times, None
-        curves, residuals = [problem.predict(p, dense)], -problem(p).vector
+        curves, residuals = [model.predict(p, model.read_times(dense))], -model(p).vector
     if level is not None:
-        band = problem.band(result, dense, level=level)
+        band = prediction_band(loss, model, result, dense, level, noise=False)
         curves += [band.lower, band.upper]
 
     def by_column(values: Tensor) -> Any:
         return values.detach().cpu().numpy().reshape(len(t0), -1, columns.numel()).transpose(2, 0, 1)
 
-    observed = by_column(problem._observed)
+    observed = by_column(model.observed)
     misses = np.where(np.isnan(observed), np.nan, by_column(residuals))
-    sigma = None if problem._sigma is None else by_column(problem._sigma.expand_as(problem._observed))
+    sigma = None if model.sigma is None else by_column(model.sigma.expand_as(model.observed))
     labels = [entry_name("observed", columns, index) for index in range(columns.numel())]
-    labels = problem._labels if len(problem._labels) == len(labels) else labels
+    labels = model.labels if len(model.labels) == len(labels) else labels
     figure, panels = _panels(len(labels))
     for column, (above, below) in enumerate(panels):
         for member in range(len(t0)):
@@ -73,21 +73,21 @@ def plot_fit(problem: "Problem", result: Any, level: float | None) -> Any:
         below.axhline(0, color="grey", linewidth=0.8)
         below.locator_params(axis="x", nbins=5)
         above.set_ylabel(labels[column])
-        below.set(xlabel=problem._time_label, ylabel="data − fit" if sigma is None else "(data − fit) / σ")
+        below.set(xlabel=model.time_label, ylabel="data − fit" if sigma is None else "(data − fit) / σ")
     if 1 < len(t0) <= MOST_IN_LEGEND:
         figure.legend(*panels[0][0].get_legend_handles_labels(), loc="outside right upper", frameon=False)
     return figure
 
 
-def _is_pointwise(problem: "Problem", p: Any, grid: Tensor, times: Tensor, several: bool) -> bool:
+def _is_pointwise(model: Model, p: Any, grid: Tensor, times: Tensor, several: bool) -> bool:
     """Whether `observe` has a value between the data's times, which differences or a factor for each row lack."""
-    if problem._observe is None:
+    if model.observe is None:
         return True
-    states, rows = problem._states(p, grid if several else grid[0]), torch.searchsorted(grid, times.contiguous())
+    states, rows = model.states(p, grid if several else grid[0]), torch.searchsorted(grid, times.contiguous())
     at_data = (torch.arange(len(rows))[:, None], rows) if several else rows[0]
-    expected = problem._measure(states[at_data], p)
+    expected = model.measure(states[at_data], p)
     try:
-        found = problem._measure(states, p)[at_data]
+        found = model.measure(states, p)[at_data]
     except (RuntimeError, ValueError, IndexError):
         return False
     rounding = 1e-5 * float(expected.nan_to_num(0.0, 0.0, 0.0).abs().max())

@@ -1,7 +1,6 @@
 """Fits that begin at a chosen point of the flat parameters."""
 
 import copy
-from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -13,16 +12,14 @@ from .._fitting.fit import fit
 from .._fitting.layout import Layout, Leaf
 from .._fitting.objective import LossObjective
 from .._fitting.param import Param
+from .._fitting.trees import leaves
 from ..optimizers._objective import Box
 
 
 class QuietObjective(LossObjective):
     """For inner fits, which leave it to the user's own to warn of parameters that the loss does not use."""
 
-    def _call(self, *arguments: Any, **options: Any) -> Any:
-        if self._opening is not None:
-            self._opening.used.update(range(len(self.layout.free)))
-        return super()._call(*arguments, **options)
+    checks_use = False
 
 
 def params_at(layout: Layout, x: Tensor) -> Any:
@@ -44,9 +41,9 @@ def as_argument(params: Any, detach: bool = False) -> Any:
 
     Unless `detach`, those that hold a tensor or a Module and no `Param` pass as they are, and so keep their graph.
     """
-    leaves = list(_leaves(params))
-    has_param = any(isinstance(leaf, Param) for leaf in leaves)
-    if not (detach or has_param) and any(isinstance(leaf, Tensor | nn.Module) for leaf in leaves):
+    found = list(leaves(params))
+    has_param = any(isinstance(leaf, Param) for leaf in found)
+    if not (detach or has_param) and any(isinstance(leaf, Tensor | nn.Module) for leaf in found):
         return params
     try:
         layout = Layout(params)
@@ -55,14 +52,6 @@ def as_argument(params: Any, detach: bool = False) -> Any:
             raise
         return params
     return layout.bind(layout.flatten([leaf.start for leaf in layout.free]), False)[0]
-
-
-def _leaves(node: Any) -> Iterator[Any]:
-    if isinstance(node, Mapping | list | tuple):
-        for child in node.values() if isinstance(node, Mapping) else node:
-            yield from _leaves(child)
-    else:
-        yield node
 
 
 def on_device(point: NDArray[np.float64], layout: Layout) -> Tensor:

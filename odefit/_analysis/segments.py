@@ -1,19 +1,23 @@
 """A problem's time span cut into segments that start from free states (Bock and Plitt, 1984)."""
 
-from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from .._errors import SolveError
 from .._fitting.backward import gradients
+from .._fitting.jacobian import jacobian_times
+from .._fitting.layout import Layout
 from .._fitting.residuals import Residuals
+from .._fitting.trees import map_leaves
 from .._inputs import Batched, Dose, to_tensor
 from .._solving.solve import solve
 from ..optimizers._objective import Point, scattered
-from .problem import Problem
+from .model import Model
 from .restart import QuietObjective
 
 # A node lies this far from one sample towards the next. On a round time, it would meet a dose in both its segments.
@@ -30,15 +34,15 @@ class Span:
         marks: For each experiment, the distinct distances above zero at which something was measured.
     """
 
-    def __init__(self, problem: Problem, p: Any) -> None:
-        self.problem = problem
-        self.initial, t0, self.several = problem._outline(p)
+    def __init__(self, model: Model, p: Any) -> None:
+        self.model = model
+        self.initial, t0, self.several = model.outline(p)
         self.t0 = t0.numpy()[:, None]
-        self.times = problem._times.double().expand(len(t0), -1).numpy()
+        self.times = model.times.double().expand(len(t0), -1).numpy()
         self.direction = np.where((self.times - self.t0).sum(1, keepdims=True) < 0, -1.0, 1.0)
         self.distance = (self.times - self.t0) * self.direction
-        problem._residuals(self.constant(), p, problem._observed)  # raises if the data has another shape
-        present = ~self.by_time(problem._observed).isnan().all(2).cpu().numpy()
+        model.residuals(self.constant(), p, model.observed)  # raises if the data has another shape
+        present = ~self.by_time(model.observed).isnan().all(2).cpu().numpy()
         self.marks = [np.unique(row[seen & (row > 0)]) for row, seen in zip(self.distance, present, strict=True)]
 
     def by_time(self, values: Tensor) -> Tensor:
@@ -57,17 +61,17 @@ class Span:
         return np.array([[row[int(np.ceil(share * len(row))) - 1] if len(row) else 0.0] for row in self.marks])
 
     def observed_within(self, reach: Any) -> Tensor:
-        observed = self.problem._observed
+        observed = self.model.observed
         beyond = torch.from_numpy(self.distance > reach)[..., None].to(observed.device)
         return self.by_time(observed).masked_fill(beyond, torch.nan).view(observed.shape)
 
     def shortened(self, share: float) -> Any:
         """The loss on the first `share` of the data. The arrays keep their shape, for the sake of `observe`."""
-        reach, problem = self.reach(share), self.problem
+        reach, model = self.reach(share), self.model
         last = self.t0 + self.direction * reach
-        times = torch.from_numpy(np.where(self.distance > reach, last, self.times)).to(problem._times.dtype)
+        times = torch.from_numpy(np.where(self.distance > reach, last, self.times)).to(model.times.dtype)
         observed = self.observed_within(reach)
-        return lambda p: problem._residuals(problem._states(p, times if self.several else times[0]), p, observed)
+        return lambda p: model.residuals(model.states(p, times if self.several else times[0]), p, observed)
 
 
 class Segments:
@@ -105,14 +109,14 @@ class Segments:
 
     def residuals(self, p: Any, nodes: Tensor, weights: Tensor) -> tuple[Residuals, Residuals]:
         """`nodes` is `(experiments, count - 1, components)`, and `weights` has one entry for each component."""
-        span, problem = self.span, self.span.problem
-        arguments, like = problem._arguments(p), span.initial
+        span, model = self.span, self.span.model
+        arguments, like = model.arguments(p), span.initial
         y0 = arguments.pop("y0")
         convert = y0._tensor if isinstance(y0, Batched) else lambda *place: to_tensor(y0, *place)
         first = convert("y0", like.dtype, like.device).expand_as(like).reshape(len(like), 1, -1)
         ys = self._solve(torch.cat([first, nodes], dim=1), arguments)
         states = span.as_states(ys.reshape(-1, ys.shape[-1]).index_select(0, self._places))
-        return problem._residuals(states, p, problem._observed), Residuals((ys[:, :-1, -1] - nodes) * weights)
+        return model.residuals(states, p, model.observed), Residuals((ys[:, :-1, -1] - nodes) * weights)
 
     def _solve(self, starts: Tensor, arguments: dict[str, Any]) -> Tensor:
         """The states `(experiments, segments, outputs, components)`."""
@@ -120,8 +124,9 @@ class Segments:
         def run(part: slice, copies: int) -> Tensor:
             y0 = Batched(starts[:, part].reshape(-1, *self.span.initial.shape[1:]))
             ts = Batched(torch.from_numpy(self._outputs[:, part].reshape(len(y0), -1)))
-            options = _repeated(arguments, copies) | {"t0": Batched(torch.from_numpy(self._begins[:, part].flatten()))}
-            ys = solve(self.span.problem._f, y0, ts, **options).ys
+            options = map_leaves(partial(_repeated, copies), arguments)
+            options["t0"] = Batched(torch.from_numpy(self._begins[:, part].flatten()))
+            ys = solve(self.span.model.f, y0, ts, **options).ys
             return ys.reshape(len(starts), copies, self._outputs.shape[2], -1)
 
         if self._together:
@@ -134,34 +139,42 @@ class Segments:
         return torch.cat([run(slice(index, index + 1), 1) for index in range(self.count)], dim=1)
 
 
-def _repeated(node: Any, copies: int) -> Any:
-    """`node` with each member of every `Batched` in it repeated."""
-    if isinstance(node, Batched):
-        if isinstance(node.values, Tensor):
-            return Batched(node.values.repeat_interleave(copies, dim=0))
-        members = node.values if isinstance(node.values, list | tuple) else np.asarray(node.values)
-        return Batched([member for member in members for _ in range(copies)])
-    if isinstance(node, Dose):
-        return replace(node, **_repeated(vars(node), copies))
-    if isinstance(node, Mapping):
-        return {key: _repeated(value, copies) for key, value in node.items()}
-    if isinstance(node, list | tuple):
-        return getattr(node, "_make", type(node))([_repeated(value, copies) for value in node])
-    return node
+def _repeated(copies: int, value: Any) -> Any:
+    """An argument of `solve`, with each member of every `Batched` in it repeated."""
+    if isinstance(value, Dose):
+        return replace(value, **map_leaves(partial(_repeated, copies), vars(value)))
+    if not isinstance(value, Batched):
+        return value
+    if isinstance(value.values, Tensor):
+        return Batched(value.values.repeat_interleave(copies, dim=0))
+    members = value.values if isinstance(value.values, list | tuple) else np.asarray(value.values)
+    return Batched([member for member in members for _ in range(copies)])
 
 
 class SegmentObjective(QuietObjective):
-    """A loss of `(params, nodes)` whose Jacobian takes two passes for each state, however many nodes there are.
+    """A loss of `(params, nodes)` whose Jacobian takes two directions for each state, however many nodes there are.
 
-    No residual depends on two nodes of the same parity, so those share a pass (Curtis, Powell and Reid, 1974).
+    No residual depends on two nodes of the same parity, so those share a direction (Curtis, Powell and Reid, 1974).
     """
 
-    segments: Segments
+    def __init__(self, segments: Segments, weights: Tensor, layout: Layout) -> None:
+        """`weights` are those of the gaps. The loss's one extra is the data's share of it."""
+
+        def loss(both: tuple[Any, Tensor]) -> tuple[Residuals, Tensor]:
+            data, gaps = segments.residuals(*both, weights)
+            return data + gaps, data.value
+
+        super().__init__(loss, layout)
+        self.segments = segments
 
     def linearize(self, point: Point, by_rows: bool) -> tuple[Tensor, Tensor] | None:
         if not by_rows and self._graph is not None:
             (residuals,), inputs, stretch = self._graph
-            matrix = self._sparse_jacobian(residuals, list(inputs))
+            try:
+                matrix = self._sparse_jacobian(residuals, inputs)
+            except SolveError as error:
+                self._fail(error)
+                return None
             if matrix is not None:
                 return residuals.detach().to(point.x), matrix if stretch is None else matrix * stretch
         return super().linearize(point, by_rows)
@@ -169,24 +182,17 @@ class SegmentObjective(QuietObjective):
     def _sparse_jacobian(self, residuals: Tensor, inputs: list[Tensor]) -> Tensor | None:
         """None if the pattern does not hold, as when `observe` mixes times, or if the columns cannot be had."""
         members, count, size = inputs[-1].shape
-        own = len(self.layout.start) - inputs[-1].numel()
-        weights = scattered(len(residuals), residuals.detach())
-        cotangent = weights.clone().requires_grad_()
-        try:
-            pulled = self.layout.join(gradients(residuals, inputs, cotangent, keep=True, graph=True))
-            by_node = pulled[own:].view(members, count, size)
-            shared = torch.cat([pulled[:own], by_node[:, 0::2].sum((0, 1)), by_node[:, 1::2].sum((0, 1))])
-            passes = [gradients(entry, [cotangent], keep=True)[0] for entry in shared]
-        except RuntimeError:
-            return None
-        columns = torch.stack([torch.zeros_like(weights) if each is None else each for each in passes], dim=1)
+        own = self.layout.size - inputs[-1].numel()
+        colours = np.concatenate([np.arange(own), own + _colours(members, count, size).ravel()])
+        directions = torch.from_numpy(colours == np.arange(own + min(count, 2) * size)[:, None]).to(self.start)
+        columns = jacobian_times(self.layout, residuals, inputs, directions, self.budget.check_time)
         # Node k starts segment k + 1. The data in a segment depend on its node, and its gap on the next one too.
         owner = self.segments.owner
         repeats = (len(residuals) - inputs[-1].numel()) // owner.size
         gaps = np.broadcast_to(np.arange(count)[:, None], (members, count, size)).reshape(members, -1)
         parts = np.repeat(owner, repeats, axis=1) - 1, gaps - 1, gaps
         firsts = 0, owner.size * repeats, owner.size * repeats
-        matrix = columns.new_zeros((len(residuals), len(pulled)))
+        matrix = columns.new_zeros((len(residuals), self.size))
         matrix[:, :own] = columns[:, :own]
         for nodes, first in zip(parts, firsts, strict=True):
             member, place = np.nonzero(nodes >= 0)
@@ -196,5 +202,12 @@ class SegmentObjective(QuietObjective):
             )
             row, source, target = (torch.from_numpy(each).to(matrix.device) for each in (rows, source, target))
             matrix[row, target] = columns[row, source]
-        agrees = (matrix.T.mv(weights) - pulled.detach()).abs() <= 1e-3 * matrix.norm(dim=0)
-        return matrix.to(self.layout.dtype) if agrees.all() else None
+        weights = scattered(len(residuals), residuals.detach())
+        pulled = self.layout.join(gradients(residuals, inputs, weights, keep=True))
+        agrees = (matrix.T.mv(weights.to(matrix.dtype)) - pulled).abs() <= 1e-3 * matrix.norm(dim=0)
+        return matrix if agrees.all() else None
+
+
+def _colours(members: int, count: int, size: int) -> Any:
+    """For each entry of the nodes, the direction that it shares with its component in all nodes of the same parity."""
+    return np.broadcast_to(np.arange(count)[:, None] % 2 * size + np.arange(size), (members, count, size))

@@ -18,7 +18,6 @@ from .._fitting.driver import Driver
 from .._fitting.fit import fit
 from .._fitting.layout import Layout
 from .._fitting.objective import LossObjective
-from .._fitting.residuals import Residuals
 from .._fitting.result import FitResult
 from .._fitting.stages import OptimizerSpec, resolve_stages
 from ..optimizers._optimizer import Finished, Status, check_count
@@ -93,12 +92,13 @@ def fit_shooting(
 
 
 def _default_optimizer(layout: Layout) -> str:
-    return "lm" if len(layout.start) <= MOST_FOR_LM else "lbfgs"
+    return "lm" if layout.size <= MOST_FOR_LM else "lbfgs"
 
 
 class _Search:
     def __init__(self, problem: Problem, layout: Layout, optimizer: OptimizerSpec, options: dict[str, Any]) -> None:
         self.problem, self.layout, self.optimizer, self.options = problem, layout, optimizer, options
+        self.model = model = problem._model
         self.began, self.evals = time.perf_counter(), 0
         self.latest = layout.start  # the parameters that the search has come to
         self.best: FitResult | None = None
@@ -109,9 +109,9 @@ class _Search:
         # The start is a result in its own right, and this lets fit judge the limits before any work is done.
         with suppress(FitError):
             self._evaluate(layout.start, "no search", options.get("max_evals"), options.get("max_time"))
-        self.span = Span(problem, self._argument(layout.start))
-        self.count = int((~problem._observed.isnan()).sum())
-        self.variation, self.noise = variation(self.span), roughness(self.span, problem._observed, weighted=False)
+        self.span = Span(model, self._argument(layout.start))
+        self.count = int((~model.observed.isnan()).sum())
+        self.variation, self.noise = variation(self.span), roughness(self.span, model.observed, weighted=False)
 
     def run(self, segments: int | None) -> FitResult:
         most = max(1, *map(len, self.span.marks))
@@ -182,7 +182,7 @@ class _Search:
             self.minima.append(result.loss)
         if result is self.best:
             with torch.no_grad():
-                residuals = self.problem(self._argument(flat_point(self.layout, result._values))).vector
+                residuals = self.model(self._argument(flat_point(self.layout, result._values))).vector
             self.noise = min(self.noise, roughness(self.span, residuals, weighted=True))
 
     def _agreeing(self) -> int:
@@ -212,14 +212,13 @@ class _Search:
             return len(losses) > 2 and losses[-3] - losses[-1] <= 2e-3 * losses[-1]
 
         limits, name = self._limits(), _default_optimizer(objective.layout)
-        objective.budget.max_evals = limits["max_evals"] or math.inf
-        objective.budget.max_time = limits["max_time"] or math.inf
+        objective.budget.limit(**limits)
         iterations = STAGE_ITERATIONS * (1 if name == "lm" else 10)
         try:
             result = Driver(objective, resolve_stages(name), [has_settled], iterations, None, None).run()
         finally:
             self.evals += objective.budget.evals
-        self.latest = flat_point(objective.layout, result._values)[: len(self.layout.start)]
+        self.latest = flat_point(objective.layout, result._values)[: self.layout.size]
         if result.status in ENDINGS and result.status != Status.STOPPED:
             raise Finished(result.status, result.message)
         return result
@@ -236,10 +235,10 @@ class _Search:
         """Multiple shooting. Hidden states begin at their initial values, or with `simulate` on the model's path."""
         if count == 1:
             return x
-        span, problem, p = self.span, self.problem, self._argument(x)
+        span, model, p = self.span, self.model, self._argument(x)
         segments = Segments(span, count)
         with torch.no_grad():
-            guess = problem._states(p, problem._times) if simulate else span.constant()
+            guess = model.states(p, model.times) if simulate else span.constant()
         states, informed = infer_states(span, p, guess)
         nodes = guess_nodes(segments, states, informed)
         # A gap as large as a state's own variation costs as much as a miss as large as the data's.
@@ -248,9 +247,7 @@ class _Search:
         sizes = sizes.where(sizes > 0, sizes.max()).where(sizes.max() > 0, 1.0)
         unit = (math.sqrt(self.variation / self.count) or 1.0) / sizes
         for weight in GAP_WEIGHTS:
-            loss = partial(_joined, segments, weight * unit)
-            objective = SegmentObjective(loss, Layout((params_at(self.layout, x), nodes)))
-            objective.segments = segments
+            objective = SegmentObjective(segments, weight * unit, Layout((params_at(self.layout, x), nodes)))
             try:
                 result = self._descend(objective)
             except FitError:
@@ -315,8 +312,3 @@ class _Search:
     def _result(self, status: Status, message: str) -> FitResult:
         elapsed = time.perf_counter() - self.began
         return replace(self._found(), status=status, message=message, evals=self.evals, elapsed=elapsed)
-
-
-def _joined(segments: Segments, weights: Tensor, both: tuple[Any, Tensor]) -> tuple[Residuals, Tensor]:
-    data, gaps = segments.residuals(*both, weights)
-    return data + gaps, data.value

@@ -78,7 +78,7 @@ def check_tolerance(
         stderr = estimate(fitted, likelihood, warns=False).stderr if squares or likelihood else None
 
         def refit(loss: Callable[..., Any]) -> FitResult:
-            optimizer = "lm" if squares else "bfgs" if len(layout.start) <= 2000 else "lbfgs"
+            optimizer = "lm" if squares else "bfgs" if layout.size <= 2000 else "lbfgs"
             again = fit(loss, params_at(layout, layout.start), optimizer, data=data, progress=False)
             if again.status == Status.INTERRUPTED:
                 raise KeyboardInterrupt

@@ -1,23 +1,23 @@
 """Run several optimizers on one problem, on equal terms."""
 
 import inspect
-import math
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from html import escape
+from itertools import islice
 from typing import Any
 
 import numpy as np
 
 from .._randomness import Randomness
-from ..optimizers._optimizer import Status
+from ..optimizers._optimizer import Optimizer, Status
 from .display import html_table, pyplot, scale_loss_axis, seconds, text_table
-from .driver import parameter_fields, stage_names
 from .fit import fit
 from .layout import Layout
-from .result import FitResult, History
-from .stages import OptimizerSpec, resolve_stages
+from .result import FitResult, unfinished
+from .stages import OptimizerSpec, resolve_stages, stage_names
 
 HEADER = ("optimizer", "loss", "iterations", "evaluations", "time", "status")
 
@@ -105,26 +105,33 @@ def compare(
             randomness.set(random_state)
             return fit(loss, params, optimizer, **options)
 
+    def warm_up(stages: list[Optimizer]) -> FitResult:
+        data = fit_options.get("data")
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", message="The loss does not depend on")  # the timed run says it
+            for stage in stages:
+                batches = list(islice(data, 2)) if data is not None and stage._first_order else data
+                result = run(stage, data=batches, max_iter=1, max_evals=4, progress=False)
+                if result.status == Status.INTERRUPTED:
+                    break
+        return result
+
     results, errors = {}, []
     for name, optimizer in entries.items():
         stages = resolve_stages(optimizer)
+        not_run = partial(unfinished, layout, layout.start, stage_names(stages))
         # Epochs mean nothing to an entry that sums over all batches.
         options = fit_options if any(stage._first_order for stage in stages) else fit_options | {"epochs": None}
         try:
-            with warnings.catch_warnings():
-                warnings.filterwarnings("ignore", message="The loss does not depend on")  # the timed run says it
-                for stage in stages:
-                    result = run(stage, data=options.get("data"), max_iter=1, max_evals=4, progress=False)
-                    if result.status == Status.INTERRUPTED:
-                        break
+            result = warm_up(stages)
             results[name] = result if result.status == Status.INTERRUPTED else run(optimizer, **options)
         except KeyboardInterrupt:
             if not results:
                 raise
-            results[name] = _unfinished(layout, stage_names(stages), Status.INTERRUPTED, "Interrupted at the start.")
+            results[name] = not_run(Status.INTERRUPTED, "Interrupted at the start.")
         except Exception as error:
             errors.append(error)
-            results[name] = _unfinished(layout, stage_names(stages), Status.FAILED, f"{type(error).__name__}: {error}")
+            results[name] = not_run(Status.FAILED, f"{type(error).__name__}: {error}")
         if results[name].status == Status.INTERRUPTED:
             break
     if len(errors) == len(entries):
@@ -151,10 +158,3 @@ def _name_entries(optimizers: Sequence[OptimizerSpec] | Mapping[str, OptimizerSp
             name = f"{base} ({count})"
         entries[name] = optimizer
     return entries
-
-
-def _unfinished(layout: Layout, optimizer: str, status: Status, message: str) -> FitResult:
-    fields = parameter_fields(layout, layout.start)
-    return FitResult(
-        fields.pop("params"), math.inf, (), status, message, optimizer, 0, 0, 0.0, History.from_rows([]), {}, **fields
-    )

@@ -4,20 +4,20 @@ import math
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
-from typing import Any, NoReturn
-
-from torch import Tensor
+from functools import partial
+from typing import NoReturn
 
 from ..optimizers import Optimizer
 from ..optimizers._objective import Point
 from ..optimizers._optimizer import Finished, State, Status
 from .callback import Callback, FitState, asks_to_stop, state_tensors
 from .checkpoint import Checkpoint, Position, Snapshot
-from .layout import Layout
 from .objective import LossObjective
-from .result import COLUMNS, FitResult, History, Row
+from .result import COLUMNS, FitResult, History, Row, parameter_fields
+from .stages import stage_names
 
 DEFAULT_ITERATIONS = 1000
+_ONE_BATCH = "The loss is that of one batch, not the sum over all."
 
 
 class _StageOver(Finished):
@@ -56,7 +56,7 @@ class Driver:
         if stage._first_order:
             is_last = index == len(self.stages) - 1
             return math.inf if self.epochs is not None or (limited and is_last) else DEFAULT_ITERATIONS
-        return math.inf if limited else max(DEFAULT_ITERATIONS, min(200 * len(self.objective.layout.start), 10_000))
+        return math.inf if limited else max(DEFAULT_ITERATIONS, min(200 * self.objective.size, 10_000))
 
     def run(self) -> FitResult:
         layout = self.objective.layout
@@ -171,7 +171,7 @@ class Driver:
 
     def _commit(self, point: Point, state: State) -> None:
         objective, budget = self.objective, self.objective.budget
-        stage, stage_iteration, iteration, _, _ = self.position or self._here
+        stage, stage_iteration, iteration, _, _ = self._here
         # Where the loss cannot tell two points apart, the later one has had the benefit of the slopes.
         if objective.best is None or point.value <= objective.best.value or objective.minibatch:
             objective.best = point
@@ -230,15 +230,17 @@ class Driver:
 
     def _sum_batches(self, outcome: Finished) -> Finished:
         """Replace the last batch's loss by the sum over all batches."""
-        objective, last = self.objective, self._here.point
+        objective, budget, last = self.objective, self.objective.budget, self._here.point
         objective.minibatch, objective.best = False, None
-        objective.budget.evals += 1
+        budget.evals += 1
         try:
             # The sweep is for the report only, so it must not train a BatchNorm's statistics.
             with objective.layout.preserved():
-                point = objective.compute(last.x, "value")
+                point = objective.compute(last.x, "value", partial(budget.check_time, budget.overtime()))
         except KeyboardInterrupt:
-            return Finished(Status.INTERRUPTED, "Interrupted. The loss is that of one batch, not the sum over all.")
+            return Finished(Status.INTERRUPTED, f"Interrupted. {_ONE_BATCH}")
+        except Finished as late:
+            return Finished(late.status, f"{late.message} {_ONE_BATCH}")
         if point is not None:
             objective.read(point)
         if point is None or point.failed:
@@ -288,22 +290,3 @@ class Driver:
             optimizer_state=state_tensors(position.state, point.x),
             **parameter_fields(self.objective.layout, point.x),
         )
-
-
-def stage_names(stages: list[Optimizer]) -> str:
-    return "+".join(stage.name for stage in stages)
-
-
-def parameter_fields(layout: Layout, x: Tensor) -> dict[str, Any]:
-    """The fields of a result that describe the parameters at `x`."""
-    values, sides = layout.named(x), {}
-    if layout.box is not None:
-        flat = (x == layout.box.upper).to(x.dtype) - (x == layout.box.lower).to(x.dtype)
-        sides = {leaf.name: side for leaf, side in zip(layout.free, layout.split(flat), strict=True)}
-    return {
-        "params": layout.assemble(values),
-        "_values": {leaf.name: value for leaf, value in values.items()},
-        "_fixed": tuple(leaf.name for leaf in layout.leaves if leaf.spec.fixed),
-        "_sides": sides,
-        **layout.description(),
-    }

@@ -13,14 +13,14 @@ from ..optimizers._optimizer import check_count, check_positive
 from .batches import check_data
 from .callback import Callbacks, resolve_callbacks
 from .checkpoint import Checkpoint
-from .driver import Driver, stage_names
+from .driver import Driver
 from .layout import Layout
 from .objective import LossObjective
 from .param import Param
 from .progress import ProgressBar, is_interactive
 from .ranks import Ranks, SharedObjective
 from .result import FitResult
-from .stages import OptimizerSpec, describe, resolve_stages
+from .stages import OptimizerSpec, describe, resolve_stages, stage_names
 from .storage import PathLike
 
 
@@ -58,7 +58,8 @@ def fit(
         max_iter: The most iterations, over all stages. With no limit of any kind, a first-order method runs 1,000
             and the others at most 200 a parameter, from 1,000 to 10,000.
         max_evals: The most evaluations of the loss.
-        max_time: The seconds after which no evaluation is begun.
+        max_time: The seconds after which no evaluation is begun. The sum over all minibatches at the end may take a
+            tenth more, or half a second.
         progress: Whether to show a progress bar. By default, on terminals and in notebooks.
         checkpoint: A file to save to as the fit goes, and to continue from if it exists. The limits count from the
             fit's first start.
@@ -88,14 +89,13 @@ def fit(
             callbacks.append(ProgressBar(stages[0].name, max_iter or (sum(own) if len(own) == len(stages) else None)))
         layout = Layout(params)
         for stage in stages:
-            stage._check(len(layout.start), layout.box is not None)
+            stage._check(layout.size, layout.box is not None)
         if ranks is None:
             objective = LossObjective(loss, layout, data)
         else:
             plan = ", ".join(f"{describe(stage)} for {stage.max_iter} iterations" for stage in stages)
             objective = SharedObjective(loss, layout, data, ranks, f"{plan}; epochs={epochs}")
-        objective.budget.max_evals = math.inf if max_evals is None else max_evals
-        objective.budget.max_time = math.inf if max_time is None else max_time
+        objective.budget.limit(max_evals, max_time)
         file = None if checkpoint is None else Checkpoint(checkpoint, objective, stages)
         result = Driver(objective, stages, callbacks, max_iter, epochs, file).run()
         return result if ranks is None else ranks.same_result(result)
@@ -161,7 +161,7 @@ def sciml_train(
     start = _with_bounds(p, lower_bounds, upper_bounds)
     if optimizer is None:
         warm_up = Adam(0.01, max_iter=300 if maxiters is None else min(300, maxiters // 2))
-        optimizer = [warm_up, "bfgs" if len(Layout(start).start) <= 2000 else "lbfgs"]
+        optimizer = [warm_up, "bfgs" if Layout(start).size <= 2000 else "lbfgs"]
     callback = None if cb is None else lambda state: cb(state.params, state.loss, *state.extras)
     return fit(loss, start, optimizer, data=data, callback=callback, max_iter=maxiters)
 

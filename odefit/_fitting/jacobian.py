@@ -23,9 +23,17 @@ def jacobian(
     """
     if by_rows or residuals.shape[0] <= layout.size:
         return _by_rows(layout, residuals, inputs, pause)
-    columns = all_columns(residuals, inputs, pause)
+    return jacobian_times(layout, residuals, inputs, None, pause)
+
+
+def jacobian_times(
+    layout: Layout, residuals: Tensor, inputs: Sequence[Tensor], directions: Tensor | None, pause: Callable[[], None]
+) -> Tensor:
+    """The Jacobian times each row of `directions`, as columns `(m, k)`; NaN if the graph has no such derivatives."""
+    columns = all_columns(residuals, inputs, directions, pause)
     if columns is None:
-        columns = _by_columns(layout, residuals, inputs, pause)
+        directions = torch.diag(torch.ones_like(layout.start)) if directions is None else directions
+        columns = _by_columns(layout, residuals, inputs, directions, pause)
     return columns.t() if columns.dtype is layout.dtype else columns.t().to(layout.dtype)
 
 
@@ -47,8 +55,10 @@ def _by_rows(layout: Layout, residuals: Tensor, inputs: Sequence[Tensor], pause:
     return torch.stack(rows) if rows else layout.start.new_zeros((0, layout.size))
 
 
-def _by_columns(layout: Layout, residuals: Tensor, inputs: Sequence[Tensor], pause: Callable[[], None]) -> Tensor:
-    """`(n, m)`, from the derivative of J'v by v, or NaN where that does not work.
+def _by_columns(
+    layout: Layout, residuals: Tensor, inputs: Sequence[Tensor], directions: Tensor, pause: Callable[[], None]
+) -> Tensor:
+    """`(k, m)`, from the derivative of J'v by v, or NaN where that does not work.
 
     A backward pass that cannot be differentiated may raise, or may silently drop its terms. So the columns are
     checked against the value of J'v, which does not depend on it.
@@ -58,15 +68,16 @@ def _by_columns(layout: Layout, residuals: Tensor, inputs: Sequence[Tensor], pau
     found = []
     try:
         pulled = layout.join(gradients(residuals, inputs, cotangent, keep=True, graph=True))
-        for axis in torch.diag(torch.ones_like(pulled)).unbind():
+        for direction in directions.unbind():
             pause()
-            (column,) = gradients(pulled, [cotangent], axis, keep=True)
+            (column,) = gradients(pulled, [cotangent], direction, keep=True)
             found.append(torch.zeros_like(weights) if column is None else column)
     except RuntimeError:
-        return layout.start.new_full((layout.size, len(residuals)), torch.nan)
+        return layout.start.new_full((len(directions), len(residuals)), torch.nan)
     columns = torch.stack(found)
     tolerance = 1e-5 if layout.eps < 1e-10 and residuals.dtype == torch.float64 else 1e-3
-    agrees = (columns.mv(weights) - pulled.detach()).abs() <= tolerance * torch.linalg.vector_norm(columns, dim=1)
+    misses = columns.mv(weights) - directions.mv(pulled.detach())
+    agrees = misses.abs() <= tolerance * torch.linalg.vector_norm(columns, dim=1)
     return columns.where(agrees.unsqueeze(1), torch.nan)
 
 

@@ -2,7 +2,6 @@
 
 import math
 import numbers
-from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -16,6 +15,7 @@ from torch import Tensor, nn
 from .._inputs import to_tensor
 from ..optimizers._objective import Box, read
 from .param import Param
+from .trees import maker
 
 # Rebuilds the user's structure from a function that gives each leaf's tensor, with Modules live or as snapshots.
 Builder = Callable[[Callable[["Leaf"], Tensor], bool], Any]
@@ -91,7 +91,7 @@ class Layout:
             return lambda get, live: node if live else {name: get(leaf) for name, leaf in named.items()}
         if isinstance(node, Mapping):
             items = {key: self._walk(value, f"{path}.{key}" if path else str(key)) for key, value in node.items()}
-            mapping = OrderedDict if isinstance(node, OrderedDict) else dict
+            mapping = maker(node)
             return lambda get, live: mapping([(key, build(get, live)) for key, build in items.items()])
         is_vector = isinstance(node, list) and node and all(isinstance(entry, numbers.Real) for entry in node)
         if isinstance(node, list | tuple) and not is_vector:
@@ -100,7 +100,7 @@ class Layout:
             if fields is not None:
                 names = [f"{path}.{field}" if path else field for field in fields]
             parts = [self._walk(value, name) for value, name in zip(node, names, strict=True)]
-            sequence = getattr(node, "_make", list if isinstance(node, list) else tuple)
+            sequence = maker(node)
             return lambda get, live: sequence([build(get, live) for build in parts])
         if isinstance(node, Iterator):
             raise TypeError(f"{path or 'params'} is an iterator. Pass the Module itself, not module.parameters().")
@@ -145,7 +145,8 @@ class Layout:
                 leaf.start = leaf.start.to(device, leaf.start.dtype if keeps else dtype, copy=True)
         return device
 
-    def _bound(self, leaf: Leaf, side: str) -> Tensor:
+    def bound(self, leaf: Leaf, side: str) -> Tensor:
+        """The leaf's "lower" or "upper" bounds in natural units, infinite where there are none."""
         given, unbounded = getattr(leaf.spec, side), -math.inf if side == "lower" else math.inf
         if given is None:
             return torch.full_like(leaf.start, unbounded)
@@ -171,7 +172,7 @@ class Layout:
             self._explain_start()
         if not logs and not any(leaf.index >= 0 for leaf in bounded):
             return
-        lower, upper = (self.flatten([self._bound(leaf, side) for leaf in self.free]) for side in ("lower", "upper"))
+        lower, upper = (self.flatten([self.bound(leaf, side) for leaf in self.free]) for side in ("lower", "upper"))
         if logs:
             mask = self.flatten([torch.full_like(leaf.start, leaf.spec.scale == "log") for leaf in self.free]) > 0
             self.logarithmic = mask
@@ -183,12 +184,12 @@ class Layout:
             self.box = Box(lower, upper)
 
     def _inside(self, leaf: Leaf) -> Tensor:
-        return (leaf.start >= self._bound(leaf, "lower")) & (leaf.start <= self._bound(leaf, "upper"))
+        return (leaf.start >= self.bound(leaf, "lower")) & (leaf.start <= self.bound(leaf, "upper"))
 
     def _explain_start(self) -> None:
         for leaf in self.leaves:
             fitted = leaf.index >= 0
-            lower, upper = (self._bound(leaf, side).reshape(-1) for side in ("lower", "upper"))
+            lower, upper = (self.bound(leaf, side).reshape(-1) for side in ("lower", "upper"))
             for index in (~self._inside(leaf) | ~leaf.start.isfinite() | (leaf.start <= 0)).reshape(-1).nonzero()[:, 0]:
                 value, low, high = (x[index].item() for x in (leaf.start.reshape(-1), lower, upper))
                 name = leaf.entry(int(index))
@@ -299,10 +300,10 @@ class Layout:
     def description(self) -> dict[str, Any]:
         """What a result needs besides its values, to rebuild these parameters."""
 
-        def bound(leaf: Leaf, side: str) -> Tensor | None:
-            return None if getattr(leaf.spec, side) is None else self._bound(leaf, side).clone()
+        def given(leaf: Leaf, side: str) -> Tensor | None:
+            return None if getattr(leaf.spec, side) is None else self.bound(leaf, side).clone()
 
-        ranges = {leaf.name: (bound(leaf, "lower"), bound(leaf, "upper"), leaf.spec.scale) for leaf in self.free}
+        ranges = {leaf.name: (given(leaf, "lower"), given(leaf, "upper"), leaf.spec.scale) for leaf in self.free}
         return {"_template": self.rebuild(lambda leaf: leaf.name), "_ranges": ranges}
 
     def rebuild(self, entry: Callable[[Leaf], Any]) -> Any:

@@ -13,15 +13,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._errors import FitError, SolveError, warn
+from .._errors import FitError, SolveError
 from .._randomness import Randomness
-from ..optimizers._objective import SHORT, Need, Objective, Point, norm
-from ..optimizers._optimizer import Finished, Status
+from ..optimizers._objective import SHORT, Box, Need, Objective, Point, norm, read
+from ..optimizers._optimizer import Finished
 from .backward import gradients
 from .batches import Batch, Batches
+from .budget import Budget
 from .jacobian import check_size, jacobian
-from .layout import Layout, summarize
+from .layout import Layout
+from .opening import Opening
 from .residuals import Residuals
+from .trees import map_leaves
 
 
 class Payload(NamedTuple):
@@ -32,44 +35,10 @@ class Payload(NamedTuple):
 _NOTHING = Payload((), None)
 
 
-@dataclasses.dataclass
-class Budget:
-    """The evaluations and seconds that a fit has used, and may."""
-
-    max_evals: float = math.inf
-    max_time: float = math.inf
-    evals: int = 0
-    began: float = 0.0
-    reserved: int = 0  # evaluations set aside for the end
-
-    @property
-    def elapsed(self) -> float:
-        return time.perf_counter() - self.began
-
-    def check_time(self) -> None:
-        if self.max_time < math.inf and self.elapsed >= self.max_time:
-            raise Finished(Status.MAX_TIME, f"Reached max_time = {self.max_time:g} s.")
-
-    def spend(self) -> None:
-        if self.evals + self.reserved >= self.max_evals:
-            raise Finished(Status.MAX_EVALS, f"Reached max_evals = {self.max_evals}.")
-        if self.max_time < math.inf:
-            self.check_time()
-        self.evals += 1
-
-
-@dataclasses.dataclass
-class _Opening:
-    """What is gathered while the start is evaluated, to check it."""
-
-    needs_residuals: bool
-    used: set[int] = dataclasses.field(default_factory=set)  # the free leaves that the loss depends on
-    outputs: list[Any] = dataclasses.field(default_factory=list)
-    error: SolveError | None = None
-
-
 class LossObjective(Objective):
     """Calls `loss(params, *batch)`, on the current batch if `minibatch` is set and else summed over all of them."""
+
+    checks_use = True  # whether the start is checked for parameters that the loss does not depend on
 
     def __init__(self, loss: Callable[..., Any], layout: Layout, data: Iterable[Any] | None = None) -> None:
         self.loss, self.layout = loss, layout
@@ -84,12 +53,12 @@ class LossObjective(Objective):
         self._wide = torch.float64 if layout.dtype == torch.float32 and layout.device.type != "mps" else None
         # The latest residuals with their graph, what they were computed from, and its derivative by the flat tensor.
         self._graph: tuple[list[Tensor], list[Tensor], Tensor | None] | None = None
-        self._opening: _Opening | None = None
+        self._opening: Opening | None = None
         self.zero_and_one = _zero_and_one(layout.dtype, layout.device)
-        self.size, self._on_cpu = layout.size, layout.start.is_cpu
+        self.size, self.start, self._on_cpu = layout.size, layout.start, layout.start.is_cpu
         self.is_direct = self._on_cpu and self.box is None and self.logarithmic is None
         self.is_short = self.is_direct and self.size <= SHORT
-        self._plain = self.is_direct and data is None and type(self).compute is LossObjective.compute
+        self._plain = self.is_direct and data is None  # whether `_compute_plainly` can stand in for `compute`
 
     def name(self, index: int) -> str:
         return self.layout.name(index)
@@ -247,17 +216,38 @@ class LossObjective(Objective):
         return loss
 
     def linearize(self, point: Point, by_rows: bool) -> tuple[Tensor, Tensor] | None:
+        try:
+            residuals, matrix = self._latest_jacobian(by_rows)
+            if by_rows and self.box is not None:
+                matrix = self._with_finite_slopes(point.x, matrix, self.box)
+        except SolveError as error:
+            self._fail(error)
+            return None
+        return residuals.detach().to(point.x), matrix
+
+    def _latest_jacobian(self, by_rows: bool) -> tuple[Tensor, Tensor]:
         if self._graph is None:
             raise RuntimeError("Only the latest point can be linearized, and only if its residuals were asked for.")
         vectors, inputs, stretch = self._graph
         residuals = vectors[0] if len(vectors) == 1 else torch.cat(vectors)
         check_size(residuals.shape[0], self.size, 'Use optimizer="lbfgs".')
-        try:
-            matrix = jacobian(self.layout, residuals, inputs, by_rows, self.budget.check_time)
-        except SolveError as error:
-            self._fail(error)
-            return None
-        return residuals.detach().to(point.x), matrix if stretch is None else matrix * stretch
+        matrix = jacobian(self.layout, residuals, inputs, by_rows, self.budget.check_time)
+        return residuals, matrix if stretch is None else matrix * stretch
+
+    def _with_finite_slopes(self, x: Tensor, matrix: Tensor, box: Box) -> Tensor:
+        """Replace each column that is infinite on a bound, as a root's is at zero, by the one just inside it."""
+        broken = ~matrix.isfinite().all(0) & (box.lower < box.upper)
+        matrix = matrix.masked_fill(box.lower == box.upper, 0.0)
+        if (beside := self.step_inside(x, broken)) is None:
+            return matrix
+        self.budget.spend()
+        # The columns are this process's own, so no other rank takes part.
+        if LossObjective.compute(self, beside, "residuals", self.budget.check_time) is None:
+            return matrix
+        inside = self._latest_jacobian(by_rows=False)[1]
+        if inside.shape == matrix.shape and not read(inside.isfinite().all())[0]:
+            inside = self._latest_jacobian(by_rows=True)[1]
+        return inside.where(broken, matrix) if inside.shape == matrix.shape else matrix
 
     def begin(self, need: Need, needs_residuals: bool) -> Point:
         """Evaluate the start, whatever the budget, and raise if the fit cannot go on from it.
@@ -265,39 +255,16 @@ class LossObjective(Objective):
         Args:
             needs_residuals: Whether any stage will, so that a scalar loss is refused now and not hours later.
         """
-        self._opening = opening = _Opening(needs_residuals)
+        self._opening = opening = Opening(needs_residuals)
         self.budget.evals += 1
         point = self.compute(self.layout.start, need)
         self._opening = None
         if point is None:
             raise FitError(f"The loss cannot be evaluated at the start, as {self.failure}.") from opening.error
         self.read(point)
-        if not math.isfinite(point.value):
-            raise FitError(
-                f"The loss is {point.value} at the start. Choose another start, or look for NaN in the data "
-                "(odefit.Residuals skips missing observations) and for a log, root or division in the loss."
-            )
-        exact = point.value == 0 and not self.minibatch
-        if exact and all(isinstance(output, Residuals) and not output.count for output in opening.outputs):
-            raise ValueError("There is nothing to fit: every observation is missing (NaN), or there are none.")
-        if point.failed:
-            bad = (~point.gradient.isfinite()).nonzero()[:, 0].tolist()
-            names = [self.name(index) for index in bad[:6]] + [""] * len(bad[6:])
-            raise FitError(
-                f"The gradient is {'NaN or infinite for ' + summarize(names) if bad else 'too large'} at the start. "
-                "Look for a root, power, log or norm at zero, or a NaN in the unused branch of a torch.where."
-            )
-        if need != "value" and not opening.used:
-            raise ValueError(
-                "The loss does not depend on the parameters. Compute it from its first argument with torch "
-                "operations only: .item(), float(), .detach(), NumPy and torch.no_grad() all cut the gradient. To fit "
-                'a Module, pass the Module itself. For a loss with no gradient, use optimizer="scipy:Nelder-Mead".'
-            )
-        if need != "value" and (unused := [leaf.name for leaf in self.layout.free if leaf.index not in opening.used]):
-            warn(
-                f"The loss does not depend on {summarize(unused)}, which will not be fitted. Check for a misspelt name "
-                "or a detached value, or mark it Param(..., fixed=True)."
-            )
+        opening.check_point(point, self.layout, all_data=not self.minibatch)
+        if need != "value" and self.checks_use:
+            opening.check_use(self.layout)
         return point
 
 
@@ -307,21 +274,19 @@ def _zero_and_one(dtype: torch.dtype, device: torch.device) -> tuple[Tensor, Ten
         return torch.zeros((), dtype=dtype, device=device), torch.ones((), dtype=dtype, device=device)
 
 
-def _detached(node: Any) -> Any:
+def _detached(value: Any) -> Any:
     """A copy that holds no graph and that a later evaluation cannot overwrite."""
-    if isinstance(node, Tensor):
-        return node.detach().clone()
-    if isinstance(node, np.ndarray):
-        return node.copy()
-    if isinstance(node, Residuals):
-        return node.detach()
-    if isinstance(node, tuple | list):
-        return getattr(node, "_make", list if isinstance(node, list) else tuple)([_detached(each) for each in node])
-    if isinstance(node, dict):
-        return {key: _detached(value) for key, value in node.items()}
-    if dataclasses.is_dataclass(node) and not isinstance(node, type):
-        clone = copy.copy(node)
-        for field in dataclasses.fields(node):
-            object.__setattr__(clone, field.name, _detached(getattr(node, field.name)))
+    if isinstance(value, Tensor):
+        return value.detach().clone()
+    if isinstance(value, np.ndarray):
+        return value.copy()
+    if isinstance(value, Residuals):
+        return value.detach()
+    if isinstance(value, tuple | list | dict):
+        return map_leaves(_detached, value)
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        clone = copy.copy(value)
+        for field in dataclasses.fields(value):
+            object.__setattr__(clone, field.name, _detached(getattr(value, field.name)))
         return clone
-    return node
+    return value

@@ -149,7 +149,7 @@ class SharedObjective(LossObjective):
     ) -> None:
         """`optimizer` describes the stages, which must be the same on every rank."""
         super().__init__(loss, layout, data)
-        self.ranks, self._loss_dtype = ranks, layout.dtype
+        self.ranks, self._loss_dtype, self._plain = ranks, layout.dtype, False
         own = {
             "params": [(leaf.name, tuple(leaf.start.shape), leaf.start.dtype, leaf.spec.scale) for leaf in layout.free],
             "bounds": layout.box and (layout.box.lower.tolist(), layout.box.upper.tolist()),
@@ -164,7 +164,7 @@ class SharedObjective(LossObjective):
                         f"Every rank must pass the same {name}, but rank 0 has {first[name]!r:.150} and rank {rank} "
                         f"has {other[name]!r:.150}."
                     )
-        layout.start = ranks.from_first(layout.start)  # each rank's Module has its own random weights
+        self.start = layout.start = ranks.from_first(layout.start)  # each rank's Module has its own random weights
 
     @property
     def epochs(self) -> int:

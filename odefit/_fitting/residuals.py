@@ -1,5 +1,6 @@
 """A sum of squares that keeps its terms, for Levenberg-Marquardt and for standard errors."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -74,13 +75,18 @@ class Residuals:
                 f"Residuals can be added only to Residuals, not to {type(other).__name__}. Write a penalty as "
                 "Residuals(weight * p), or add it to .value for a scalar loss."
             )
-        return _assemble(torch.cat([self.vector, other.vector]), self._parts + other._parts)
+        return joined([self, other])
 
     def __radd__(self, other: Any) -> "Residuals":
         return self if isinstance(other, int) and other == 0 else self + other  # sum() starts from 0
 
     def __repr__(self) -> str:
         return f"Residuals({self.count} values, sum of squares {self.value.item():.6g})"
+
+
+def joined(several: Sequence[Residuals]) -> Residuals:
+    vector = torch.cat([each.vector for each in several])
+    return _assemble(vector, tuple(part for each in several for part in each._parts))
 
 
 def _assemble(vector: Tensor, parts: tuple[tuple[int, Tensor | None, bool], ...]) -> Residuals:

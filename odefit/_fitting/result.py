@@ -1,5 +1,6 @@
 """What a fit returns."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field, fields
 from html import escape
@@ -12,7 +13,7 @@ from .._errors import warn
 from ..optimizers._optimizer import Status
 from . import storage
 from .display import html_table, pyplot, scale_loss_axis, seconds, text_table
-from .layout import entry_name, summarize
+from .layout import Layout, entry_name, summarize
 
 Row = tuple[float, float, int, float]
 COLUMNS = ("loss", "grad_norm", "evals", "elapsed")
@@ -188,3 +189,26 @@ def load(path: storage.PathLike, device: torch.device | str = "cpu") -> FitResul
         return unpack_result(content["result"], device)
     except (KeyError, TypeError, AttributeError) as error:
         raise ValueError(f"{path} is damaged: it does not hold a whole result.") from error
+
+
+def parameter_fields(layout: Layout, x: Tensor) -> dict[str, Any]:
+    """The fields of a result that describe the parameters at `x`."""
+    values, sides = layout.named(x), {}
+    if layout.box is not None:
+        flat = -layout.box.inward(x)
+        sides = {leaf.name: side for leaf, side in zip(layout.free, layout.split(flat), strict=True)}
+    return {
+        "params": layout.assemble(values),
+        "_values": {leaf.name: value for leaf, value in values.items()},
+        "_fixed": tuple(leaf.name for leaf in layout.leaves if leaf.spec.fixed),
+        "_sides": sides,
+        **layout.description(),
+    }
+
+
+def unfinished(layout: Layout, x: Tensor, optimizer: str, status: Status, message: str) -> FitResult:
+    """The result of a fit from `x` that ended before it had a loss."""
+    fields = parameter_fields(layout, x)
+    return FitResult(
+        fields.pop("params"), math.inf, (), status, message, optimizer, 0, 0, 0.0, History.from_rows([]), {}, **fields
+    )

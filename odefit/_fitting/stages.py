@@ -62,3 +62,7 @@ def describe(stage: Optimizer) -> str:
     settings = [(field.name, getattr(stage, field.name)) for field in dataclasses.fields(stage)]
     shown = [f"{name}={show(value)}" for name, value in settings if name not in skipped and value not in (None, {})]
     return f"{stage.name}({', '.join(shown)})"
+
+
+def stage_names(stages: list[Optimizer]) -> str:
+    return "+".join(stage.name for stage in stages)

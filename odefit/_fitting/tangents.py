@@ -18,6 +18,8 @@ MOST_COLUMNS = 64
 MOST_NODES = 100  # beyond these, autograd's engine is the faster
 MOST_ENTRIES = 2**20  # in the tangents of one tensor
 
+Forms = tuple[tuple[torch.Size, torch.dtype], ...]  # of each input
+
 
 class _Operation(NamedTuple):
     """One result of one node of the graph."""
@@ -40,23 +42,29 @@ class _Unsupported(Exception):
     """The graph is not one for this walk."""
 
 
-def all_columns(output: Tensor, inputs: Sequence[Tensor], pause: Callable[[], None]) -> Tensor | None:
-    """The derivatives `(n, m)` of the vector `output` by the entries of `inputs`, or None if the walk cannot find them.
+def all_columns(
+    output: Tensor, inputs: Sequence[Tensor], directions: Tensor | None, pause: Callable[[], None]
+) -> Tensor | None:
+    """The derivatives `(k, m)` of the vector `output`, or None if the walk cannot find them.
 
-    `pause` is called before each solve.
+    Args:
+        directions: `(k, n)`, over the entries of `inputs`. None stands for one along each entry.
+        pause: Called before each solve.
     """
-    if not (output.is_cpu and inputs[0].is_cpu) or sum(map(Tensor.numel, inputs)) > MOST_COLUMNS:
+    count = sum(map(Tensor.numel, inputs)) if directions is None else directions.shape[0]
+    if not (output.is_cpu and inputs[0].is_cpu) or count > MOST_COLUMNS:
         return None
+    forms = tuple([(x.shape, x.dtype) for x in inputs])
+    seeds = _unit_seeds(forms) if directions is None else _seeds(forms, directions)
     try:
         with torch.no_grad():
-            return _Walk(inputs, pause).tangents((output.grad_fn, output.output_nr))
+            return _Walk(inputs, seeds, pause).tangents((output.grad_fn, output.output_nr))
     except (_Unsupported, AttributeError, RuntimeError):  # torch promises little about calling its nodes
         return None
 
 
 class _Walk:
-    def __init__(self, inputs: Sequence[Tensor], pause: Callable[[], None]) -> None:
-        seeds = _unit_tangents(tuple([(x.shape, x.dtype) for x in inputs]))
+    def __init__(self, inputs: Sequence[Tensor], seeds: Sequence[Tensor], pause: Callable[[], None]) -> None:
         self._seeds, self._columns = dict(zip(map(id, inputs), seeds, strict=True)), seeds[0].shape[0]
         self._pause, self._visits = pause, 0
         self._known: dict[tuple[Any, int], Tensor | None] = {}
@@ -90,12 +98,16 @@ class _Walk:
         return push_forward(node, given)
 
 
-@lru_cache(maxsize=8)
-def _unit_tangents(inputs: tuple[tuple[torch.Size, torch.dtype], ...]) -> list[Tensor]:
-    """For inputs of these shapes and dtypes, one direction along each entry. They are shared, and never changed."""
-    sizes = [shape.numel() for shape, _ in inputs]
-    blocks = zip(torch.eye(sum(sizes), device="cpu").split(sizes, dim=1), inputs, strict=True)
+def _seeds(forms: Forms, directions: Tensor) -> list[Tensor]:
+    """Each input's part of the directions."""
+    blocks = zip(directions.split([shape.numel() for shape, _ in forms], dim=1), forms, strict=True)
     return [block.to(dtype).reshape(-1, *shape).contiguous() for block, (shape, dtype) in blocks]
+
+
+@lru_cache(maxsize=8)
+def _unit_seeds(forms: Forms) -> list[Tensor]:
+    """They are shared, and never changed."""
+    return _seeds(forms, torch.eye(sum(shape.numel() for shape, _ in forms), device="cpu"))
 
 
 def _broadcast(tangents: Tensor, shape: torch.Size) -> Tensor:

@@ -229,3 +229,20 @@ def test_band_is_finite_only_where_the_data_determine_the_prediction():
     band = problem.band(odefit.fit(problem, {"a": 1.0, "b": 2.0, "late": 1.0}, "lm"), [3.0, 6.0])
     assert float(band.upper[0] - band.lower[0]) == pytest.approx(float(expected.upper - expected.lower), rel=1e-4)
     assert (band.lower[1], band.upper[1]) == (-np.inf, np.inf)
+
+
+@pytest.mark.parametrize("kind", [list, np.array, tensor, pd.Series])
+@pytest.mark.parametrize("batched", [False, True])
+def test_later_changes_to_the_arguments_do_not_reach_it(kind, batched):
+    y0, amount = kind([2.0, 4.0]), kind([1.0])
+    observed = PAIR.T if batched else PAIR
+    problem = Problem(decay, Batched(y0) if batched else y0, TS, observed, doses=[Dose([3.0], amount, ())][:batched])
+    y0[0] = amount[0] = 100.0
+    expected = observed + np.where(TS > 3, np.exp(-0.5 * (TS - 3)), 0.0) if batched else observed
+    assert problem.predict(P).numpy() == pytest.approx(expected, rel=1e-5)
+
+
+def test_a_start_that_is_trained_in_place_is_not_copied():
+    module = torch.nn.ParameterDict({"y0": tensor(1.0), "k": tensor(1.0)})
+    odefit.fit(Problem(decay, module["y0"], TS, CURVE, params=dict), module, "lm")
+    assert [module["y0"].item(), module["k"].item()] == pytest.approx([2, 0.5], rel=1e-5)

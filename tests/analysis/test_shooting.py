@@ -7,6 +7,7 @@ import odefit
 from odefit import Batched, Dose, Param, Problem, Signal, fit_shooting
 from odefit._analysis.segments import SegmentObjective, Segments, Span
 from odefit._fitting.layout import Layout
+from odefit._fitting.objective import LossObjective
 from tests.analysis.models import PREDATION, decay, noisy, predation, reference, tensor
 
 TS = np.linspace(0, 10, 101)
@@ -92,23 +93,28 @@ def test_segments_on_the_true_path_leave_no_residual(count):
 
     doses = [Dose([0.0, 2.0, 4.0], 1.0), Dose(1.0, 5.0, duration=5.0)]
     problem = Problem(lambda t, y, k: inflow(t) - k * y, 0.0, ts, exact(ts), doses=doses)
-    segments = Segments(Span(problem, tensor(1.0)), count)
+    segments = Segments(Span(problem._model, tensor(1.0)), count)
     data, gaps = segments.residuals(tensor(1.0), tensor(exact(segments.nodes))[..., None], tensor([1.0]))
     assert (data.count, gaps.count) == (18, 2 * (count - 1))
     assert (data + gaps).vector.abs().max() < 1e-5
 
 
-@pytest.mark.parametrize("observe", [lambda ys, p: ys**2, lambda ys, p: ys.cumsum(1)], ids=["pointwise", "cumulative"])
-def test_the_jacobian_of_the_segments_matches_differences(observe):
+@pytest.mark.parametrize(
+    ("observe", "sparse"),
+    [(lambda ys, p: ys**2, True), (lambda ys, p: ys.erf(), True), (lambda ys, p: ys.cumsum(1), False)],
+    ids=["pointwise", "by backward passes", "cumulative"],
+)
+def test_the_jacobian_of_the_segments_matches_differences(observe, sparse, monkeypatch):
+    if sparse:
+        monkeypatch.setattr(LossObjective, "linearize", lambda *_: pytest.fail("took the dense way"))
     problem = Problem(
         predation, Batched([[1.0, 1.0], [2.0, 1.0]]), TS[:13], [DATA[:13]] * 2, observe=observe, rtol=1e-10
     )
-    segments = Segments(Span(problem, tensor(PREDATION)), 4)
+    segments = Segments(Span(problem._model, tensor(PREDATION)), 4)
     layout = Layout((PREDATION, noisy(np.ones((2, 3, 2)), 0.1)))
-    objective = SegmentObjective(lambda both: sum(segments.residuals(*both, tensor([2.0, 3.0]))), layout)
-    objective.segments = segments
+    objective = SegmentObjective(segments, tensor([2.0, 3.0]), layout)
     _, jacobian = objective.linearize(objective.compute(layout.start, "residuals"), False)
-    residuals = lambda x: objective.loss(layout.snapshot(tensor(x))).vector.numpy()  # noqa: E731
+    residuals = lambda x: objective.loss(layout.snapshot(tensor(x)))[0].vector.numpy()  # noqa: E731
     np.testing.assert_allclose(
         jacobian, optimize.approx_fprime(layout.start.numpy(), residuals, 1e-7), atol=1e-3, rtol=1e-4
     )

@@ -336,3 +336,36 @@ def test_tolerance_check(options, moved):
     assert np.abs(check.result.params.numpy() - exact).max() < max(
         0.2 * np.abs(result.params.numpy() - exact).max(), 1e-6
     )
+
+
+FOLDS = {
+    "a square": lambda p: p[2] ** 2,
+    "a cosine": lambda p: 1 - p[2].cos(),
+    "a difference": lambda p: (p[2] - p[1]) ** 2,
+}
+
+
+@pytest.mark.parametrize("fold", FOLDS)
+def test_a_minimum_where_a_column_vanishes_is_a_minimum(fold):
+    t = tensor(TS)
+
+    def loss(p):  # the data ask for a negative last term, which the model cannot give
+        return Residuals(p[0] * (-p[1] * t).exp() + FOLDS[fold](p) * t**2, DECAY - 0.02 * TS**2)
+
+    result = odefit.fit(loss, [1.0, 1.0, 0.3])
+    expected = optimize.curve_fit(lambda t, a, k: a * np.exp(-k * t), TS, DECAY - 0.02 * TS**2)[0]
+    assert result.params[:2].tolist() == pytest.approx(expected, rel=1e-4)
+    assert "params[2] turns back" in str(uncertainty(loss, result))  # and a warning would raise
+    moved = odefit.fit(loss, result.params * tensor([1.1, 1, 1]), max_iter=0)
+    with pytest.warns(odefit.OdefitWarning, match="from the minimum"):
+        uncertainty(loss, moved)
+
+
+def test_a_maximum_where_a_column_vanishes_is_not():
+    t = tensor(TS)
+
+    def loss(p):
+        return Residuals(p[0] + p[1] ** 2 * t, 1 + TS + noisy(0 * TS, 0.05))
+
+    with pytest.warns(odefit.OdefitWarning, match="from the minimum"):
+        uncertainty(loss, odefit.fit(loss, [3.0, 1e-6], max_iter=0))

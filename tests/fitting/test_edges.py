@@ -1,11 +1,13 @@
 """Less usual data, losses and ends of a fit."""
 
+import time
 from itertools import pairwise
 
 import numpy as np
 import pytest
 import torch
 from scipy.integrate import solve_ivp
+from scipy.optimize import least_squares
 
 import odefit
 from odefit import Param, Residuals
@@ -94,3 +96,60 @@ def test_a_loose_solvers_biased_slope_is_no_plateau(seed, optimizer):
     result = odefit.fit(loss, truth * (0.15 * spread).exp(), optimizer)
     assert result.params.tolist() == pytest.approx(truth.tolist(), rel=1e-2)
     assert "plateau" not in result.message
+
+
+def rooted(side, share, dtype):
+    """A loss whose last parameter has an infinite slope on its bound, and data that ask `share` of its root."""
+    t = torch.linspace(0, 2, 30, dtype=dtype)
+    data = 2 * (-0.7 * t).exp() + share * t**2 + 0.01 * (7 * t).cos()
+    bound = 0.0 if side == "lower" else 1.0
+
+    def loss(p):
+        distance = p[2] - bound if side == "lower" else bound - p[2]
+        return Residuals(p[0] * (-p[1] * t).exp() + distance.sqrt() * t**2, data)
+
+    x, y = t.double().numpy(), data.double().numpy()
+    expected = least_squares(
+        lambda q: q[0] * np.exp(-q[1] * x) + q[2] * x**2 - y, [2, 1, 1], bounds=(0, np.inf), gtol=1e-14, ftol=1e-14
+    )
+    return loss, bound, expected
+
+
+@pytest.mark.parametrize("optimizer", ["lm", "bfgs", "lbfgs"])
+@pytest.mark.parametrize(("side", "dtype"), [("lower", torch.float32), ("upper", torch.float64)])
+@pytest.mark.parametrize(("distance", "share"), [(0.3, -0.1), (0.0, -0.1), (0.0, 0.3)], ids=["to", "along", "off"])
+def test_an_infinite_slope_on_a_bound_is_no_obstacle(optimizer, side, dtype, distance, share):
+    loss, bound, expected = rooted(side, share, dtype)
+    start = torch.tensor([3.0, 0.1, abs(bound - distance)], dtype=dtype)
+    result = odefit.fit(loss, Param(start, **{side: [None, None, bound]}), optimizer)
+    assert result.status == "converged"
+    assert result.loss == pytest.approx(2 * expected.cost, rel=1e-4)
+    assert result.at_bounds == ({"params[2]": side} if share < 0 else {})
+
+
+def test_adam_leaves_a_bound_whose_infinite_slope_has_turned():
+    loss, _, expected = rooted("lower", 0.3, torch.float64)
+    result = odefit.fit(loss, Param([3.0, 0.1, 0.0], lower=[None, None, 0]), "adam")
+    assert result.status == "completed"
+    assert result.params[2].sqrt().item() == pytest.approx(expected.x[2], rel=0.05)
+
+
+@pytest.mark.parametrize(("batches", "summed"), [(5, True), (500, False)])
+def test_the_last_sum_over_batches_may_take_a_tenth_more_time(batches, summed, monkeypatch):
+    calls = []
+    monkeypatch.setattr(time, "perf_counter", lambda: float(len(calls)))  # each call takes a second
+
+    def loss(p, target):
+        calls.append(1)
+        return (p - target) ** 2
+
+    result = odefit.fit(loss, 0.0, "adam", data=[9.0] * batches, max_time=100)
+    assert (result.status, len(calls)) == ("max_time", 105 if summed else 110)
+    assert result.loss == pytest.approx((batches if summed else 1) * (result.params.item() - 9) ** 2)
+    assert ("one batch" in result.message) != summed
+
+
+def test_compare_warms_up_on_few_minibatches():
+    calls = []
+    odefit.compare(lambda p, x: calls.append(1) or (p - x) ** 2, 0.0, ["adam"], data=[1.0] * 100, max_iter=3)
+    assert 104 <= len(calls) <= 110

@@ -60,7 +60,7 @@ UNKNOWN = {
 
 def columns(function, x):
     inputs = [x[0].clone().requires_grad_(), x[1:].view(2, 3).clone().requires_grad_()]
-    return all_columns(function(*inputs).flatten(), inputs, lambda: None)
+    return all_columns(function(*inputs).flatten(), inputs, None, lambda: None)
 
 
 X = torch.tensor([0.8, 0.5, 0.9, 1.4, 1.1, 0.6, 1.7], dtype=torch.float64)

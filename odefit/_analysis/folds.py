@@ -1,0 +1,45 @@
+"""Finds where a sum of squares has a minimum that its linear model lacks.
+
+The model `c**2` folds back at c = 0. If the data ask for a negative value there, the loss is at its minimum, while the
+vanishing column of the Jacobian promises a gain far away. A fold holds the parameters as a bound does.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from .._fitting.residuals import Residuals
+from .fitted import Array, Fitted
+
+MOST_TRIALS = 60
+
+
+def find_fold(fitted: Fitted, step: Array, loss: float, variance: float) -> Array | None:
+    """The direction across the fold that blocks `step`, as a gradient; None if the loss falls along it.
+
+    Args:
+        step: From the result, and short enough that the linear model's gain does not matter.
+        loss: The loss at the result.
+        variance: The change of the loss that one standard error makes.
+    """
+    for _ in range(MOST_TRIALS):
+        residuals = fitted.residuals(fitted.center + step)
+        if residuals is not None:
+            with np.errstate(over="ignore"):
+                rise = float(residuals @ residuals) - loss
+            if rise <= variance:
+                return _bend(fitted, step) if rise > 0 else None
+        step = step / 4
+    return None
+
+
+def _bend(fitted: Fitted, step: Array) -> Array | None:
+    """The change of the gradient over `step`, if the slope at its end leads back."""
+
+    def value(*arguments: Any) -> Any:
+        output = fitted.loss(*arguments)
+        output = output[0] if isinstance(output, tuple) else output
+        return output.value if isinstance(output, Residuals) else output
+
+    here, there = (fitted.gradient(point, value) for point in (fitted.center, fitted.center + step))
+    return None if here is None or there is None or not there @ step > 0 else there - here
