@@ -13,8 +13,9 @@ from torch import Tensor
 from ._compat.state import PackedField
 from ._compat.steps import plan_steps
 from ._errors import SolveError, warn
+from ._solving.answer import answer
 from ._solving.options import check_options
-from ._solving.request import Request, answer
+from ._solving.request import Request
 
 __all__ = ["odeint", "odeint_adjoint"]
 

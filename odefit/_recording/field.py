@@ -83,7 +83,7 @@ def record(model: Model, code: Any, time: float, state: Tensor, leaves: Leaves, 
                 with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach):  # hides it from checkpoint
                     again = watch(model, t, y, leaves, **{**options, "hoists": True, "sites": [], "adopts": None})
                 sighting = Sighting(numbers, again[0].sites if _repeats(recorder, template, *again) else None)
-                _remember(tape.sightings, code, sighting)
+                remember(tape.sightings, code, sighting)
             if sighting.sites is None:
                 place = getattr(code, "co_filename", "f"), getattr(code, "co_firstlineno", 0)
                 tape, obstacle = None, Site("values that change from call to call", *place)
@@ -140,11 +140,11 @@ def intern(recorder: Recorder, result: Any) -> Tape:
     tape = _tapes.get(key)
     if tape is None:
         tape = make_tape(recorder, result)
-        _remember(_tapes, key, tape)
+        remember(_tapes, key, tape)
     return tape
 
 
-def _remember(cache: dict[Any, Any], key: Any, value: Any) -> None:
+def remember(cache: dict[Any, Any], key: Any, value: Any) -> None:
     """Needs no lock, which a fork could leave held: each operation on the dict is atomic."""
     cache[key] = value
     for oldest in list(cache)[:-MOST_TAPES]:

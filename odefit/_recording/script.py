@@ -9,7 +9,7 @@ import math
 import sys
 import weakref
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -27,8 +27,12 @@ _LEAST_PATIENCE, _MOST_PATIENCE = 2, 1024
 _TENSORS = (Tensor, torch.nn.Parameter)
 _CONSTANTS = frozenset({*PLAIN, torch.Size, range})
 _UNANSWERABLE = frozenset({"repr", "format", "hash", "grad_fn", "is_leaf"})
-# Activation checkpointing sets such hooks, and needs two runs of a solve to save the same tensors.
 _saving_hooks = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", lambda _: True)
+
+
+def _must_record() -> bool:
+    """Inference mode hides work from autograd. Activation checkpointing needs two runs to save the same tensors."""
+    return bool(torch.is_inference_mode_enabled() or _saving_hooks(False))
 
 
 class _Departure(BaseException):
@@ -55,6 +59,12 @@ class _Reader(TorchFunctionMode):
     def __init__(self, numbers: dict[int, int]) -> None:
         self.numbers = numbers  # by id: from 1 up for the tensors that f is given or makes, from -1 down for the rest
         self.captured: list[Tensor] = []
+
+    def forms(self, args: Sequence[Any], kwargs: dict[str, Any] | None) -> list[Any]:
+        found = [self.form(kwargs)] if kwargs else []
+        for arg in args:
+            found.append(self.numbers.get(id(arg)) or self.form(arg))
+        return found
 
     def form(self, value: Any) -> Any:
         kind = type(value)
@@ -89,7 +99,7 @@ class _Writer(_Reader):
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         with torch._C.DisableTorchFunction():
-            forms = self.form([*args, kwargs or None])
+            forms = self.forms(args, kwargs)
         constants = [x for x in args if type(x) in _CONSTANTS]
         given = [self.placeholders[n - 1] if (n := self.numbers.get(id(x), 0)) > 0 else x for x in args]
         lasting = len(constants) + sum(new is not old for new, old in zip(given, args, strict=True)) == len(args)
@@ -126,15 +136,18 @@ class _Prompter(_Reader):
         expected, forms, ids, _, result, captured = next(self.lines, _END)
         if function is expected and not kwargs and ids == list(map(id, args)):
             return result if captured is None else self.captured[captured]
-        if function != expected or forms != self.form([*args, kwargs or None]):
+        if function != expected or forms != self.forms(args, kwargs):
             self.faithful = False
             raise _Departure
         return result if captured is None else self.captured[captured]
 
 
-class _Script:
+class Script:
     def __init__(self, writer: _Writer, result: Any, recorded: Field, inputs: Sequence[Tensor]) -> None:
         """`inputs` are those of the recording that the writer saw."""
+        self.holds, self.uses = True, 0  # whether f has always kept to it, and how often
+        self._idle = [True]  # empty while it is being followed
+        self._default_dtype = torch.get_default_dtype()
         self._result = writer.form(result)
         self._lines, self._placeholders = [*writer.lines, _END], writer.placeholders
         self._numbers = {id(x): i for i, x in enumerate(self._placeholders, start=1)}
@@ -145,7 +158,29 @@ class _Script:
         ]
 
     def follow(self, model: Model, leaves: Leaves) -> Field | None:
-        """The field, if f keeps to the script."""
+        """The field, if f keeps to the script. The leaves must be of the kinds that it was written for."""
+        if not self.holds or _must_record():
+            return None
+        try:
+            self._idle.pop()
+        except IndexError:
+            return None
+        found = None
+        try:
+            if torch.is_grad_enabled():
+                found = self._follow(model, leaves)
+            else:
+                with torch.enable_grad():
+                    found = self._follow(model, leaves)
+        finally:
+            self.holds, self.uses = found is not None, self.uses + 1
+            self._idle.append(True)
+        return found
+
+    def _follow(self, model: Model, leaves: Leaves) -> Field | None:
+        inputs = [x for x, _ in leaves if not x.__dict__]  # a placeholder would lack the user's own attributes
+        if len(inputs) < len(leaves) or torch.get_default_dtype() is not self._default_dtype:
+            return None
         prompter, placeholders = _Prompter(self._numbers.copy()), self._placeholders
         prompter.lines = iter(self._lines)
         references, first_node = sum(map(sys.getrefcount, placeholders)), next_node()
@@ -161,14 +196,15 @@ class _Script:
             return None
         if sum(map(sys.getrefcount, placeholders)) != references:
             return None
-        inputs, captured, old = [x for x, _ in leaves], prompter.captured, self._field
-        inputs += [captured[source] if type(source) is int else source for source in self._sources]
+        captured, old = prompter.captured, self._field
+        for source in self._sources:
+            inputs.append(captured[source] if type(source) is int else source)
         return Field(
             model, old.code, old.shape, old.parameters, inputs, old.batched, old.numbers, old.tape, None, old.recorder
         )
 
 
-def _write(recorded: Field, time: float, state: Tensor, leaves: Leaves) -> _Script | None:
+def _write(recorded: Field, time: float, state: Tensor, leaves: Leaves) -> Script | None:
     """Record f once more, for its script. It has none if the tape depends on values, or if f keeps a tensor."""
     writer = _Writer()
 
@@ -185,12 +221,12 @@ def _write(recorded: Field, time: float, state: Tensor, leaves: Leaves) -> _Scri
     template, inputs = recorder.result(result), recorder.inputs
     if recorder.obstacle or recorder.by_value or recorder.numbers != recorded.numbers:
         return None
-    if intern(recorder, template) is not recorded.tape or any(vars(x) for x, _ in leaves):
+    if intern(recorder, template) is not recorded.tape:
         return None
     if any(x.numel() > _MOST_KEPT for x in inputs[len(leaves) :] if id(x) not in writer.numbers):
         return None
     bare = replace(recorded, model=_nothing, inputs=[], recorder=recorder)
-    script, handed = _Script(writer, result, bare, inputs), list(map(weakref.ref, writer.originals))
+    script, handed = Script(writer, result, bare, inputs), list(map(weakref.ref, writer.originals))
     recorder.release()
     writer.originals.clear()
     del result, aliases, inputs
@@ -205,7 +241,7 @@ def _nothing(*_: Any) -> None:
 class _Habit:
     """What one f has done lately, with arguments of one kind."""
 
-    scripts: list[_Script] = field(default_factory=list)  # a script leaves the list while a thread follows it
+    script: Script | None = None
     last: Any = None
     streak: int = 0  # recordings in a row that agreed
     patience: int = _LEAST_PATIENCE  # how many it takes before a script is written
@@ -216,33 +252,25 @@ def _habit(*_: Any) -> _Habit:
     return _Habit()
 
 
-def recognise_or_record(model: Model, code: Any, time: float, state: Tensor, leaves: Leaves, **options: Any) -> Field:
-    """The same field as `record` gives, without the values of the call if f was recognised."""
-    if not state.is_cpu or options["member"] is not None or torch.is_inference_mode_enabled() or _saving_hooks(False):
-        return record(model, code, time, state, leaves, **options)
+def recognise_or_record(
+    model: Model, code: Any, time: float, state: Tensor, leaves: Leaves, **options: Any
+) -> tuple[Field, Script | None]:
+    """The field that `record` gives. If a script stood in for that, it comes too, and the call's values are missing."""
+    if not state.is_cpu or options["member"] is not None or _must_record():
+        return record(model, code, time, state, leaves, **options), None
     kinds = [(x.shape, x.dtype, x.requires_grad, batched) for x, batched in leaves]
-    habit = _habit(code, state.shape, state.dtype, torch.get_default_dtype(), options["adopts"] is None, *kinds)
-    try:
-        script: _Script | None = habit.scripts.pop()
-    except IndexError:
-        script = None
-    if script is not None:
-        if torch.is_grad_enabled():
-            found = script.follow(model, leaves)
-        else:
-            with torch.enable_grad():
-                found = script.follow(model, leaves)
-        if found is not None:
-            habit.scripts.append(script)
-            habit.patience -= habit.patience > _LEAST_PATIENCE
-            return found
+    habit = _habit(code, state.shape, state.dtype, options["adopts"] is None, *kinds)
+    script = habit.script
+    if script is not None and (found := script.follow(model, leaves)):
+        return found, script
     found = record(model, code, time, state, leaves, **options)
+    if script is not None and not script.holds:
+        habit.script, habit.patience = None, max(habit.patience - script.uses + 1, _LEAST_PATIENCE)
     habit.streak = habit.streak + 1 if habit.last == (found.tape, found.numbers) else 1
     habit.last = found.tape, found.numbers
-    if found.tape is not None and habit.streak >= habit.patience:
+    if habit.script is None and found.tape is not None and habit.streak >= habit.patience:
         # Each script costs a recording, so an f whose scripts keep failing gets them ever more rarely.
         habit.streak, habit.patience = 0, min(2 * habit.patience, _MOST_PATIENCE)
         with torch.enable_grad():
-            script = _write(found, time, state, leaves)
-        habit.scripts[:] = [] if script is None else [script]
-    return found
+            habit.script = _write(found, time, state, leaves)
+    return found, None

@@ -7,10 +7,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from .._errors import warn
 from .._methods.control import Limits
 from .._task import Tolerances
-from .clock import Timeline
 from .options import Options
 
 _DEFAULT_TOLERANCES = {torch.float64: (1e-7, 1e-9), torch.float32: (1e-4, 1e-6)}
@@ -18,26 +16,20 @@ _MOST_STIFF_COMPONENTS = 4000  # the dense Jacobian and its factors then take 25
 _MOST_FIXED_STEPS = 1e9
 
 
-def check_accuracy(
-    options: Options, dtype: torch.dtype, shape: torch.Size, timeline: Timeline
-) -> tuple[Tolerances, Limits]:
-    tolerances, limits, doubt = _accuracy(options, dtype, shape, timeline.longest, timeline.resolution)
-    if doubt:
-        warn(doubt)
-    return tolerances, limits
-
-
 @lru_cache(maxsize=64)
-def _accuracy(
+def check_accuracy(
     options: Options, dtype: torch.dtype, shape: torch.Size, horizon: float, resolution: float
-) -> tuple[Tolerances, Limits, str | None]:
-    tolerances, doubt = _tolerances(options.rtol, options.atol, dtype, shape, options.tightening), None
+) -> tuple[Tolerances, Limits, list[str]]:
+    """Also returns what to warn of. `resolution` is how far apart two times can be and still coincide."""
+    tolerances, doubts = _tolerances(options.rtol, options.atol, dtype, shape, options.tightening), []
     # A purely absolute tolerance is judged as if the state were of size one.
     least = 4 * torch.finfo(dtype).eps
     if options.rtol is not None and (options.rtol or tolerances.atol.min()) < least and options.method.adaptive:
         remedy = "Use float64" if dtype == torch.float32 else "Ask for less"
-        doubt = f"rtol={options.rtol:g} is beyond what {dtype} can reach, so {tolerances.rtol:.1e} is used. {remedy}."
-    return tolerances, _limits(options, tolerances.rtol, dtype, shape.numel(), horizon, resolution), doubt
+        doubts.append(
+            f"rtol={options.rtol:g} is beyond what {dtype} can reach, so {tolerances.rtol:.1e} is used. {remedy}."
+        )
+    return tolerances, _limits(options, tolerances.rtol, dtype, shape.numel(), horizon, resolution), doubts
 
 
 @lru_cache(maxsize=32)
@@ -61,7 +53,6 @@ def _tolerances(rtol: float | None, atol: Any, dtype: torch.dtype, shape: torch.
 
 
 def _limits(options: Options, rtol: float, dtype: torch.dtype, size: int, horizon: float, resolution: float) -> Limits:
-    """`resolution` is how far apart two times can be and still coincide."""
     method, slack = options.method, 0.0
     if method.implicit and size > _MOST_STIFF_COMPONENTS:
         raise ValueError(

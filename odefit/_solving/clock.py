@@ -132,9 +132,13 @@ class Timeline:
 
 
 def read_timeline(ts: Any, t0: Any) -> Timeline:
+    return remembered_timeline(ts, t0) or _read_timeline(ts, t0)
+
+
+def remembered_timeline(ts: Any, t0: Any) -> Timeline | None:
     """A fit gives the same times to thousands of solves, so short, plain ones are remembered by value."""
     plain = _as_bytes(ts) if t0 is None or type(t0) in (float, int) else None
-    return _read_timeline(ts, t0) if plain is None else _remembered_timeline(*plain, t0)
+    return plain and _timeline_from_bytes(*plain, t0)
 
 
 def _as_bytes(ts: Any) -> tuple[bytes, Any] | None:
@@ -154,7 +158,7 @@ def _as_bytes(ts: Any) -> tuple[bytes, Any] | None:
 
 
 @lru_cache(maxsize=64)
-def _remembered_timeline(ts: bytes, dtype: Any, t0: float | None) -> Timeline:
+def _timeline_from_bytes(ts: bytes, dtype: Any, t0: float | None) -> Timeline:
     return _read_timeline(np.frombuffer(ts, dtype), t0)
 
 

@@ -6,9 +6,10 @@ from typing import Any
 import torch
 
 from .._inputs import Dose
+from .answer import answer
 from .doses import as_doses
 from .options import check_options
-from .request import Request, answer
+from .request import Request
 from .solution import Solution
 from .state import flatten
 

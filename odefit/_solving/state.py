@@ -5,7 +5,6 @@ import inspect
 import math
 from array import array
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,9 +14,9 @@ from torch import Tensor
 from .._errors import UnusableValue
 from .._inputs import Batched, tensors_in, to_tensor
 from .._randomness import RandomState
-from .._recording.field import NUMPY_REMEDY, Field, Model, record
+from .._recording.field import NUMPY_REMEDY, Field, Leaves, Model, record
 from .._recording.ledger import Captured
-from .._recording.script import recognise_or_record
+from .._recording.script import Script, recognise_or_record
 
 _CPU = torch.device("cpu")
 _SHORT = 400  # elements that Python checks sooner than torch does
@@ -83,7 +82,7 @@ def _placement(named: Sequence[tuple[str, Any]]) -> Placement | None:
     return None if dtype is None else Placement(dtype, next(iter(devices), _CPU))
 
 
-def _convert(value: Any, name: str, place: Placement) -> Tensor:
+def convert(value: Any, name: str, place: Placement) -> Tensor:
     if type(value) is Tensor and value.dtype is place.dtype and value.device == place.device:
         return value
     if type(value) is list and set(map(type, value)) == {float}:  # much quicker than torch.tensor
@@ -106,6 +105,10 @@ def _check_start(y0: Tensor, given: Any) -> None:
         raise ValueError(f"y0 is empty (its shape is {tuple(y0.shape)}). Give at least one component.")
     if isinstance(given, Batched) and given._lengths:
         raise ValueError(f"The members of y0 have the lengths {given._lengths!r:.80}. They must share one shape.")
+    check_finite(y0)
+
+
+def check_finite(y0: Tensor) -> None:
     short = y0.is_cpu and y0.numel() <= _SHORT
     if not (all(map(math.isfinite, y0.flatten().tolist())) if short else y0.isfinite().all()):
         values = y0.detach().cpu()
@@ -130,12 +133,26 @@ def _check_signature(f: Any, has_params: bool) -> None:
 class Start(NamedTuple):
     field: Field
     y0: Tensor
-    record_at: Callable[[float, Tensor], Field]  # records f again, at another time and state
+    leaves: Leaves
+    script: Script | None  # by which f was recognised
+
+    def record_at(self, time: float, state: Tensor) -> Field:
+        """Record f again, at another time and state."""
+        field = self.field
+        with RandomState(state.device).revisited():
+            return record(field.model, field.code, time, state, self.leaves, member=field.member)
 
 
-def _record_quietly(model: Model, code: Any, leaves: Any, member: int | None, time: float, state: Tensor) -> Field:
-    with RandomState(state.device).revisited():
-        return record(model, code, time, state, leaves, member=member)
+def model_of(f: Any, build: Builder | None) -> Model:
+    if build is None:
+        return lambda t, y, tensors: f(t, y)
+    return lambda t, y, tensors: f(t, y, build(iter(tensors)))
+
+
+def code_of(f: Any) -> Any:
+    """What stays the same when a loss makes f anew for every solve."""
+    code = getattr(f, "__code__", None)
+    return code or getattr(getattr(f, "forward", getattr(f, "func", None)), "__code__", type(f))
 
 
 def record_field(
@@ -144,11 +161,7 @@ def record_field(
     """`leaves` and `build` come from `flatten`; `build` is None when there are no params."""
     if not callable(f):
         raise TypeError(f"f must be a function f(t, y) or f(t, y, p), got {f!r:.80}.")
-
-    def model(t: Tensor, y: Tensor, tensors: Sequence[Tensor]) -> Any:
-        return f(t, y) if build is None else f(t, y, build(iter(tensors)))
-
-    code = getattr(f, "__code__", None) or getattr(getattr(f, "forward", getattr(f, "func", None)), "__code__", type(f))
+    model, code = model_of(f, build), code_of(f)
     given = _placement([("y0", y0), *leaves])
     place, adopted, lazy = given or Placement(torch.float64, _CPU), False, False
 
@@ -158,12 +171,12 @@ def record_field(
         return not adopted or moves or tensor.itemsize > place.dtype.itemsize
 
     while True:
-        start = _convert(y0, "y0", place)
+        start = convert(y0, "y0", place)
         _check_start(start, y0)
         state = start[0] if isinstance(y0, Batched) else start
-        tensors = [(_convert(value, name, place), isinstance(value, Batched)) for name, value in leaves]
+        tensors = [(convert(value, name, place), isinstance(value, Batched)) for name, value in leaves]
         try:
-            field = recognise_or_record(
+            field, script = recognise_or_record(
                 model, code, time, state, tensors, adopts=None if given else adopts, member=member
             )
         except Captured as captured:
@@ -184,4 +197,4 @@ def record_field(
             lazy = True  # a lazy module takes its shapes from its first call, which must not be watched
             model(state.new_tensor(time), state, [x[0] if batched else x for x, batched in tensors])
         else:
-            return Start(field, start, partial(_record_quietly, model, code, tensors, member))
+            return Start(field, start, tensors, script)

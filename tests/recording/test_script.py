@@ -10,8 +10,9 @@ import pytest
 import torch
 from torch.utils.checkpoint import DefaultDeviceType, checkpoint
 
-from odefit import Batched, OdefitWarning, Signal, solve
+from odefit import Batched, Dose, OdefitWarning, Signal, SolveError, solve
 from odefit._recording import script
+from odefit._solving import encore
 from tests.problems import close, double, each_engine, gradient, leaf
 
 
@@ -19,6 +20,7 @@ from tests.problems import close, double, each_engine, gradient, leaf
 def recordings(monkeypatch):
     """A list that grows whenever f is recorded in full."""
     script._habit.cache_clear()
+    encore._encores.clear()
     calls, record = [], script.record
     monkeypatch.setattr(script, "record", lambda *args, **options: calls.append(1) or record(*args, **options))
     return calls
@@ -260,3 +262,37 @@ def test_a_solution_can_be_pickled():
     settle(STYLES["operators"], 1.0)
     solution = solve(STYLES["operators"], double([1.0]), [0, 1], 1.0)
     assert pickle.loads(pickle.dumps(solution)).stats == solution.stats
+
+
+def test_every_change_of_the_arguments_is_seen():
+    def end(y0=(1.0,), ts=(0, 1), k=0.5, **options):
+        return solve(STYLES["operators"], list(y0) if type(y0) is tuple else y0, ts, k, **options).ys[-1]
+
+    for _ in range(5):
+        end()
+    close(end(y0=(2.0,), k=1.0), [2 / math.e])
+    close(end(y0=(1.0, 2.0), k=1.0), [1 / math.e, 2 / math.e])
+    close(end(ts=(0, 2)), [1 / math.e])
+    close(end(t0=-1), [1 / math.e])
+    close(end(method="euler", dt=1), [0.5])
+    close(end(doses=[Dose(1.0, 1.0)], k=1.0), [1 + 1 / math.e])
+    assert end(y0=torch.ones(1)).dtype == torch.float32
+    with pytest.raises(ValueError, match=r"y0\[0\] is nan"):
+        end(y0=(math.nan,))
+    with pytest.raises(SolveError, match="NaN"):
+        end(k=math.nan)
+
+
+def test_gradients_can_be_switched_off_and_on():
+    k = leaf(0.5)
+    for enabled in [False] * 5 + [True] * 5 + [False, True]:
+        with torch.set_grad_enabled(enabled):
+            assert rate(STYLES["operators"], k).requires_grad == enabled
+    with torch.inference_mode():
+        close(rate(STYLES["operators"], k), 0.5)
+
+
+def test_a_warning_comes_every_time():
+    for _ in range(5):
+        with pytest.warns(OdefitWarning, match="beyond what"):
+            rate(STYLES["operators"], 1.0, rtol=1e-17)

@@ -1,0 +1,86 @@
+"""Skips the checks and choices of a small solve that repeats an earlier one with new values, as a fit's solves do."""
+
+from collections.abc import Hashable
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .._methods.control import Limits
+from .._recording.field import remember
+from .._recording.script import Script
+from .._task import Task, Tolerances
+from .clock import Timeline, remembered_timeline
+from .options import Options
+from .request import Prepared, Request
+from .routing import Plan
+from .state import Placement, Start, check_finite, code_of, convert, model_of
+
+
+class _Encore(NamedTuple):
+    """What a solve's preparation found that no value has a part in."""
+
+    script: Script
+    place: Placement
+    timeline: Timeline
+    tolerances: Tolerances
+    limits: Limits
+    differentiated: bool
+    plan: Plan
+    doubts: list[str]
+
+
+_encores: dict[Hashable, _Encore] = {}
+
+
+def _kind(value: Any) -> Any:
+    """All about `y0` or a parameter but its values, or None if that is not quick to tell."""
+    kind = type(value)
+    if kind is Tensor or kind is torch.nn.Parameter:
+        return value.shape, value.dtype, value.requires_grad, value.device
+    if kind is list:
+        return (len(value), *set(map(type, value))) if {float, int}.issuperset(map(type, value)) else None
+    if kind is np.ndarray:
+        return value.shape, value.dtype
+    return kind if kind in (float, int, np.float64) else None
+
+
+def key_of(request: Request, options: Options) -> Hashable:
+    """Equal for requests that differ only in the values of `y0` and `params`. None for one with events or members."""
+    f, y0, ts, t0, leaves, build, breakpoints, doses = request
+    kinds = [_kind(y0)]
+    for _, value in leaves:
+        kinds.append(_kind(value))
+    if doses or type(breakpoints) is not tuple or breakpoints or None in kinds:
+        return None
+    timeline = remembered_timeline(ts, t0)
+    return timeline and (code_of(f), options, timeline, torch.is_grad_enabled(), build is None, *kinds)
+
+
+def keep(key: Hashable, prepared: Prepared) -> None:
+    start, timeline, task, plan, doubts = prepared
+    if key is not None and start.script is not None and task.table is None and plan.engine == "native":
+        place = Placement(task.y0.dtype, task.y0.device)
+        found = task.tolerances, task.limits, task.differentiated
+        remember(_encores, key, _Encore(start.script, place, timeline, *found, plan, doubts))
+
+
+def repeat(key: Hashable, request: Request, options: Options) -> Prepared | None:
+    """The request, prepared, if one with its key was kept and f still does the same."""
+    encore = _encores.get(key)
+    if encore is None:
+        return None
+    script, place, timeline, tolerances, limits, differentiated, plan, doubts = encore
+    y0, leaves = convert(request.y0, "y0", place), []
+    check_finite(y0)
+    for name, value in request.leaves:
+        leaves.append((convert(value, name, place), False))
+    field = script.follow(model_of(request.f, request.build), leaves)
+    if field is None:
+        return None
+    task = Task(
+        field, y0, False, timeline.plain_clock, timeline.outputs.shape[1], None, None, False, None, options.method,
+        tolerances, limits, options.checkpoints, differentiated,
+    )  # fmt: skip
+    return Prepared(Start(field, y0, leaves, script), timeline, task, plan, doubts)
