@@ -13,11 +13,12 @@ from typing import Any, NoReturn, TypeVar
 import torch
 from torch import Tensor
 
-from ._objective import Need, Objective, Point, largest, read
+from ._objective import Need, Objective, Point
 from ._optimizer import Finished, Optimizer, State, Status
 from ._poll import poll
 from ._survey import narrowest
 from ._trail import Trail, begin_trail, default_xtol, moved_to, scales
+from ._vectors import largest, read
 from ._verdict import examine
 
 Answer = TypeVar("Answer")

@@ -7,9 +7,10 @@ from functools import lru_cache, partial
 import torch
 from torch import Tensor
 
-from ._objective import Need, Objective, Point, norm, read
+from ._objective import Need, Objective, Point
 from ._optimizer import Finished, State, Status, Stepper, check_positive
 from ._trail import Trail, begin_trail, default_xtol, extend_trail, is_negligible, relative_sizes, rounding
+from ._vectors import norm, read
 from ._verdict import examine, lower_point_seen, small_step
 
 MAX_TRIALS = 30

@@ -15,8 +15,9 @@ from operator import attrgetter
 import torch
 from torch import Tensor
 
-from ._objective import Objective, Point, read
+from ._objective import Objective, Point
 from ._trail import Trail, check_runaway, extend_trail, noise_ceiling, relative_sizes, rounding, runaway, unexplained
+from ._vectors import read
 
 FLATTENING = 0.9  # the share of the first slope that may remain
 DECREASE = 1e-4  # the share of the promised fall that must come true

@@ -2,17 +2,16 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
+from ._vectors import read, read_cpu
+
 Need = Literal["value", "gradient", "residuals"]
 SHORT = 16
-
-norm: Callable[..., Tensor] = torch.linalg.vector_norm  # Tensor.norm spends longer in Python than in the sum
 
 
 @dataclass(slots=True)
@@ -143,7 +142,7 @@ class Objective(ABC):
         elif self.is_direct:
             point.value = point.loss.item()
             point.grad_norm = math.hypot(*gradient.tolist()) if self.is_short else self._long_norm(point)
-            numbers = _read_cpu(scalars) if scalars else []
+            numbers = read_cpu(scalars) if scalars else []
         else:
             point.value, point.grad_norm, *numbers = read(point.loss, self.gradient_norm(point.x, gradient), *scalars)
         if not math.isfinite(point.value):
@@ -184,33 +183,3 @@ class Objective(ABC):
         inside = self.box.clip(x + length * self.box.inward(x) * entries)
         freed = (self.box.lower < inside) & (inside < self.box.upper) & (inside != x)
         return inside if read(entries.any() & (entries == freed).all())[0] else None
-
-
-def read(*values: Tensor) -> list[float]:
-    """Bring 0-d tensors and short vectors to the host, in one flat packet. The host waits for the device here."""
-    if values[0].is_cpu:
-        return _read_cpu(values)
-    return torch.cat([value.reshape(-1) for value in values]).tolist()
-
-
-def _read_cpu(values: tuple[Tensor, ...]) -> list[float]:
-    """On the CPU there is nothing to wait for, and one value at a time is several times faster."""
-    numbers: list[float] = []
-    for value in values:
-        if value.ndim:
-            numbers += value.tolist()
-        else:
-            numbers.append(value.item())
-    return numbers
-
-
-def largest(vector: Tensor) -> Tensor:
-    """The largest absolute entry."""
-    return vector.abs().max()
-
-
-def scattered(count: int, like: Tensor) -> Tensor:
-    """Fixed numbers of size 0.5 to 1.5 and either sign with no pattern, drawn without touching any random state."""
-    generator = torch.Generator().manual_seed(count)
-    uniform = 2 * torch.rand(count, generator=generator, dtype=torch.float32, device="cpu") - 1
-    return (uniform + 0.5 * uniform.sign()).to(like)

@@ -56,6 +56,11 @@ class Optimizer(ABC):
         if self.max_iter is not None:
             check_count("max_iter", self.max_iter, least=0)
 
+    def _settle(self, **settings: Any) -> None:
+        """Set and check the frozen fields, for a subclass with an `__init__` of its own."""
+        vars(self).update(settings)
+        self.__post_init__()
+
     @property
     @abstractmethod
     def name(self) -> str:

@@ -5,9 +5,10 @@ from itertools import combinations
 import torch
 from torch import Tensor
 
-from ._objective import Objective, Point, largest
+from ._objective import Objective, Point
 from ._optimizer import Finished, Status
 from ._trail import Trail, rounding, scales
+from ._vectors import largest
 
 FARTHEST = 100.0  # the longest step that the model is trusted with, in probe lengths
 

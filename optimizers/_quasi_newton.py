@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ._line_search import BOLD, DECREASE, FLATTENING, LineSearch, Ray, Step, Trial, aim, measure
-from ._objective import Objective, Point, largest, read
+from ._objective import Objective, Point
 from ._optimizer import State, Stepper, check_positive
 from ._survey import MAX_COORDINATES
 from ._trail import (
@@ -22,6 +22,7 @@ from ._trail import (
     rounding,
     scales,
 )
+from ._vectors import largest, read
 from ._verdict import examine, has_vanished, lower_point_seen, small_step
 
 Curvature = dict[str, Any]

@@ -46,9 +46,7 @@ class SciPy(External):
     def __init__(self, method: str, *, max_iter: int | None = None, **options: Any) -> None:
         if not isinstance(method, str) or method.lower() not in METHODS:
             raise ValueError(f"Unknown SciPy method {method!r}. Choose from {', '.join(METHODS.values())}.")
-        for name, value in (("method", METHODS[method.lower()]), ("options", options), ("max_iter", max_iter)):
-            object.__setattr__(self, name, value)
-        self.__post_init__()
+        self._settle(method=METHODS[method.lower()], options=options, max_iter=max_iter)
 
     @property
     def name(self) -> str:

@@ -8,8 +8,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ._objective import Objective, Point, largest, read, scattered
+from ._objective import Objective, Point
 from ._trail import Trail, scales, unexplained
+from ._vectors import largest, read, scattered
 
 # Up to this many free parameters each is probed. Beyond it the probes follow a Krylov sequence from the gradient.
 MAX_COORDINATES = 32

@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from ._adam import LearningRate, back_off, rate_at
-from ._objective import Objective, Point, read
+from ._first_order import LearningRate, back_off, rate_at
+from ._objective import Objective, Point
 from ._optimizer import Finished, Optimizer, State, Status
+from ._vectors import read
 
 
 class _FailedTrial(Exception):
@@ -41,9 +42,7 @@ class TorchOptimizer(Optimizer):
                 f"TorchOptimizer takes a class and its options, as in TorchOptimizer(torch.optim.SGD, lr=0.1), "
                 f"not an instance of {type(optimizer).__name__}."
             )
-        for name, value in (("optimizer", optimizer), ("options", options), ("max_iter", max_iter)):
-            object.__setattr__(self, name, value)
-        self.__post_init__()
+        self._settle(optimizer=optimizer, options=options, max_iter=max_iter)
 
     @property
     def name(self) -> str:

@@ -39,9 +39,7 @@ class Torchmin(External):
         if chosen not in METHODS:
             problem = "fails on simple problems" if chosen == "trust-krylov" else "is unknown"
             raise ValueError(f"torchmin's method {method!r} {problem}. Choose from {', '.join(METHODS)}.")
-        for name, value in (("method", chosen), ("options", options), ("max_iter", max_iter)):
-            object.__setattr__(self, name, value)
-        self.__post_init__()
+        self._settle(method=chosen, options=options, max_iter=max_iter)
 
     @property
     def name(self) -> str:

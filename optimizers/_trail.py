@@ -11,8 +11,9 @@ import torch
 from torch import Tensor
 
 from ._floors import ZERO_SHARE, first_floors
-from ._objective import Objective, Point, norm
+from ._objective import Objective, Point
 from ._optimizer import Finished, Status
+from ._vectors import norm
 
 ROUNDING_STEP = 30  # a step of fewer rounding units than this is mostly rounding
 

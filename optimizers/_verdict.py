@@ -13,10 +13,11 @@ from torch import Tensor
 
 from ._floors import ZERO_SHARE
 from ._line_search import LineSearch, Step, aim
-from ._objective import Objective, Point, largest, read
+from ._objective import Objective, Point
 from ._optimizer import Finished, Status
 from ._survey import Survey, narrowest
 from ._trail import Trail, check_runaway, is_negligible, moved_to, noise_ceiling, rounding, runaway, scales
+from ._vectors import largest, read
 
 
 @dataclass

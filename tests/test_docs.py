@@ -16,7 +16,10 @@ def blocks(page):
     return re.findall(r"^```python\n(.*?)^```", page.read_text(encoding="utf-8"), re.DOTALL | re.MULTILINE)
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda page: page.name)
+# The tutorial has a test of its own, which also checks what it prints.
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if blocks(page) and page.stem != "tutorial"], ids=lambda page: page.name
+)
 def test_code_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     matplotlib.use("agg")

@@ -45,7 +45,9 @@ def test_a_wheel_works_beside_a_users_own_optimizers_module(tmp_path):
 
 
 LAZY = """
-import pickle, sys
+import pickle, sys, torch
+
+before = set(sys.modules)
 import odefit
 
 loaded = [name for name in sys.modules if name.startswith(("odefit._fitting", "odefit._analysis", "odefit.optimizers"))]
@@ -56,9 +58,12 @@ from odefit import *
 
 assert all(globals()[name].__name__.rpartition(".")[2] == name for name in odefit.__all__)
 assert pickle.loads(pickle.dumps(fit)) is odefit.fit
+fit(lambda p: Residuals([p - 1, p - 2]), 3.0, ["adam", "bfgs", "lm"], progress=False)
+heavy = {"scipy", "torchmin", "tqdm", "matplotlib", "torch._dynamo"} & set(sys.modules) - before
+assert not heavy, heavy
 """
 
 
-def test_all_but_the_solver_is_imported_on_first_use():
+def test_only_what_is_used_is_imported():
     done = subprocess.run([sys.executable, "-c", LAZY], cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr

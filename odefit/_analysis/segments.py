@@ -16,7 +16,8 @@ from .._fitting.residuals import Residuals
 from .._fitting.trees import map_leaves
 from .._inputs import Batched, Dose, to_tensor
 from .._solving.solve import solve
-from ..optimizers._objective import Point, scattered
+from ..optimizers._objective import Point
+from ..optimizers._vectors import scattered
 from .model import Model
 from .restart import QuietObjective
 

@@ -13,7 +13,7 @@ from ..optimizers._optimizer import Finished, State, Status
 from .callback import Callback, FitState, asks_to_stop, state_tensors
 from .checkpoint import Checkpoint, Position, Snapshot
 from .objective import LossObjective
-from .result import COLUMNS, FitResult, History, Row, parameter_fields
+from .result import COLUMNS, FitResult, Row, history_of, parameter_fields
 from .stages import stage_names
 
 DEFAULT_ITERATIONS = 1000
@@ -286,7 +286,7 @@ class Driver:
             iterations=position.iteration,
             evals=evals,
             elapsed=elapsed,
-            history=History.from_rows(self.rows[: position.iteration]),
+            history=history_of(self.rows[: position.iteration]),
             optimizer_state=state_tensors(position.state, point.x),
             **parameter_fields(self.objective.layout, point.x),
         )

@@ -6,7 +6,7 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
-from ..optimizers._objective import scattered
+from ..optimizers._vectors import scattered
 from .backward import gradients
 from .layout import Layout
 from .tangents import all_columns

@@ -13,7 +13,8 @@ import torch
 from torch import Tensor, nn
 
 from .._inputs import to_tensor
-from ..optimizers._objective import Box, read
+from ..optimizers._objective import Box
+from ..optimizers._vectors import read
 from .param import Param
 from .trees import maker
 

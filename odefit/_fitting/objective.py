@@ -15,8 +15,9 @@ from torch import Tensor
 
 from .._errors import FitError, SolveError
 from .._randomness import Randomness
-from ..optimizers._objective import SHORT, Box, Need, Objective, Point, norm, read
+from ..optimizers._objective import SHORT, Box, Need, Objective, Point
 from ..optimizers._optimizer import Finished
+from ..optimizers._vectors import norm, read
 from .backward import gradients
 from .batches import Batch, Batches
 from .budget import Budget

@@ -24,16 +24,16 @@ MOST_ENTRIES = 10
 class History(dict[str, list[Any]]):
     """The lists `loss`, `grad_norm`, `evals` and `elapsed`, one entry an iteration, by key or as attributes."""
 
-    @classmethod
-    def from_rows(cls, rows: Iterable[Row]) -> "History":
-        columns = list(zip(*rows, strict=True)) or [()] * len(COLUMNS)
-        return cls({name: list(column) for name, column in zip(COLUMNS, columns, strict=True)})
-
     def __getattr__(self, name: str) -> list[Any]:
         try:
             return self[name]
         except KeyError:
             raise AttributeError(f"history has no {name!r}, only {', '.join(COLUMNS)}.") from None
+
+
+def history_of(rows: Iterable[Row]) -> History:
+    columns = list(zip(*rows, strict=True)) or [()] * len(COLUMNS)
+    return History({name: list(column) for name, column in zip(COLUMNS, columns, strict=True)})
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -210,5 +210,5 @@ def unfinished(layout: Layout, x: Tensor, optimizer: str, status: Status, messag
     """The result of a fit from `x` that ended before it had a loss."""
     fields = parameter_fields(layout, x)
     return FitResult(
-        fields.pop("params"), math.inf, (), status, message, optimizer, 0, 0, 0.0, History.from_rows([]), {}, **fields
+        fields.pop("params"), math.inf, (), status, message, optimizer, 0, 0, 0.0, history_of([]), {}, **fields
     )

@@ -5,7 +5,8 @@ import matplotlib.pyplot as plt
 import pytest
 
 
-def test_the_tutorial_reaches_the_published_rates(capsys):
+def test_the_tutorial_reaches_the_published_rates(capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     page = (Path(__file__).parents[2] / "docs" / "tutorial.md").read_text(encoding="utf-8")
     code, shown = (re.search(rf"```{kind}\n(.*?)```", page, re.DOTALL)[1] for kind in ("python", "text"))
     scope = {}
@@ -17,3 +18,5 @@ def test_the_tutorial_reaches_the_published_rates(capsys):
     assert len(plt.get_fignums()) == 2
     printed, promised = ([float(x) for x in re.findall(r"\d+\.\d+", text)] for text in (capsys.readouterr().out, shown))
     assert printed == pytest.approx(promised, rel=1e-3)
+    for block in re.findall(r"```python\n(.*?)```", page, re.DOTALL)[1:]:
+        exec(block, scope)

@@ -6,6 +6,7 @@ import pickle
 import signal
 import sys
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import torch
@@ -13,6 +14,7 @@ import torch.distributed as dist
 
 import odefit
 from odefit import Batched, Param, Residuals
+from odefit._fitting.budget import Budget
 from odefit.optimizers import Adam
 
 TS = np.linspace(0, 3, 10)
@@ -64,6 +66,21 @@ def failed_trials(optimizer, how):
     return case
 
 
+def late_sum(rank):
+    """One rank has no time for the last sum over its batches."""
+    with mock.patch.object(Budget, "overtime", lambda budget: 0.0 if rank else 1e9):
+        return fit(rank, lambda p, x: (p - x) ** 2, 0.0, "adam", data=[1.0, 2.0], max_time=0)
+
+
+def steep_bound(rank):
+    """Only the second rank's slope is infinite at the minimum, which is (2, 0)."""
+
+    def loss(p):
+        return Residuals([p[0] - 3, p[1].sqrt() + 1] if rank else [p[0] - 1, p[1]])
+
+    return fit(rank, loss, Param([0.0, 1.0], lower=[None, 0]), "lm")
+
+
 def uneven_batches(rank):
     torch.manual_seed(rank)
     net, seen = torch.nn.Linear(1, 1).double(), []
@@ -113,6 +130,8 @@ CASES = {
     "bad start": lambda rank: fit(rank, lambda p: members(rank)(p).value * on_second(rank, torch.nan, 1)),
     "other params": lambda rank: fit(rank, Residuals, np.ones(2 + rank)),
     "checkpoint": lambda rank: fit(rank, members(rank), checkpoint="fit.pt"),
+    "late sum": late_sum,
+    "steep bound": steep_bound,
     "uneven batches": uneven_batches,
     "own parameters": own_parameters,
     "ill-conditioned": ill_conditioned,

@@ -6,7 +6,6 @@ import math
 import os
 import pickle
 import signal
-import subprocess
 import sys
 import time
 import types
@@ -282,16 +281,6 @@ def test_progress_bar(place, progress, shown, monkeypatch, capsys):
     odefit.fit(rosenbrock, START, progress=progress)
     assert ("bfgs" in stream.getvalue()) if shown else not stream.getvalue()
     assert not capsys.readouterr().out
-
-
-def test_a_fit_imports_nothing_heavy():
-    program = (
-        "import sys, torch; before = set(sys.modules); import odefit\n"
-        "odefit.fit(lambda p: odefit.Residuals([p - 1, p - 2]), 3.0, ['adam', 'bfgs', 'lm'], progress=False)\n"
-        "print(*(name for name in ('scipy', 'torchmin', 'tqdm', 'matplotlib', 'torch._dynamo')"
-        " if name in set(sys.modules) - before))"
-    )
-    assert subprocess.run([sys.executable, "-c", program], capture_output=True, check=True).stdout.strip() == b""
 
 
 def test_sciml_train_runs_adam_then_bfgs():

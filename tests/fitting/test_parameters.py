@@ -187,3 +187,14 @@ def test_a_tiny_start_on_a_log_scale_is_not_taken_for_a_huge_gradient():
     start = {"a": 2.0, "b": Param(1e-300, scale="log")}
     result = odefit.fit(lambda p: odefit.Residuals(p["a"] + p["b"], 1.0), start, "lm")
     assert float(result.params["a"] + result.params["b"]) == pytest.approx(1)
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_a_module_of_one_matrix_in_either_memory_order(transposed):
+    net, weight = nn.Linear(2, 3, bias=False).double(), torch.arange(6.0).double().view(3, 2)
+    net.weight = nn.Parameter(torch.ones(2, 3).double().T if transposed else torch.ones(3, 2).double())
+    states = []
+    odefit.fit(lambda net: Residuals(net(X), X @ weight.T), net, callback=states.append)
+    torch.testing.assert_close(net.weight.detach(), weight, rtol=0, atol=1e-6)
+    first = states[0]
+    assert first.loss == pytest.approx((X @ (first.params["weight"] - weight).T).square().sum().item())

@@ -76,7 +76,9 @@ def test_a_callback_on_one_rank_stops_all(outcomes, optimizer):
     assert result.loss == pytest.approx(ranks.members(None)(result.params).value.item())
 
 
-@pytest.mark.parametrize(("name", "status"), [("out of time", "max_time"), ("ctrl-c", "interrupted")])
+@pytest.mark.parametrize(
+    ("name", "status"), [("out of time", "max_time"), ("late sum", "max_time"), ("ctrl-c", "interrupted")]
+)
 def test_an_ending_on_one_rank_is_that_of_all(outcomes, name, status):
     assert the_same(*outcomes[name]).status == status
 
@@ -109,6 +111,11 @@ def test_modules_with_other_weights_and_fewer_batches(outcomes):
 
 def test_a_parameter_may_matter_to_one_rank_only(outcomes):
     assert [float(value) for value in the_same(*outcomes["own parameters"]).params.values()] == pytest.approx([1, 2])
+
+
+def test_an_infinite_slope_on_one_rank(outcomes):
+    result = the_same(*outcomes["steep bound"])
+    assert (result.status, result.params.tolist()) == ("converged", pytest.approx([2, 0]))
 
 
 def test_sharing_does_not_square_the_condition_number(outcomes):
