@@ -49,6 +49,8 @@ class Switches:
     calls: list[Call]  # those that compute their operands
     scanned: list[int]  # the positions of the other switches that depend on time alone
     scan_calls: list[Call]
+    inputs: list[int]  # the positions, among the tape's inputs, of those that the crossings and samplings depend on
+    scan_inputs: list[int]
 
     def __bool__(self) -> bool:
         return bool(self.crossings or self.samplings or self.scanned)
@@ -103,7 +105,10 @@ def find_switches(tape: Tape) -> Switches:
         scanned, scan_calls = [], []
     if not all(map(_is_repeatable, calls := tape.needed_for(wanted))):
         crossings, samplings, calls = [], [], []
-    return Switches(crossings, samplings, calls, scanned, scan_calls)
+    used = {*wanted, *(slot for call in calls for slot in operand_slots(call))}
+    scan_used = {slot for call in scan_calls for slot in operand_slots(call)}
+    inputs = ([i for i, slot in enumerate(tape.inputs) if slot in slots] for slots in (used, scan_used))
+    return Switches(crossings, samplings, calls, scanned, scan_calls, *inputs)
 
 
 def jumps(tape: Tape, call: Call) -> bool:

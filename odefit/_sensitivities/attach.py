@@ -5,7 +5,7 @@ it in anything else would be a second derivative, and raises.
 """
 
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from contextlib import AbstractContextManager, ExitStack
 from typing import Any
 
 import torch
@@ -21,8 +21,6 @@ _keeps_graph = getattr(torch._C._autograd, "_get_current_graph_task_keep_graph",
 
 def without_autocast() -> AbstractContextManager[Any]:
     """Half precision would turn every error estimate into noise, so a solve runs in its state's dtype."""
-    if not torch._C._is_any_autocast_enabled():
-        return nullcontext()
     stack = ExitStack()
     for device in ("cpu", "cuda", "mps", "xpu"):
         if torch.is_autocast_enabled(device):
@@ -65,6 +63,8 @@ class _Solve(Function):
         if not _keeps_graph():
             ctx.run = None
         if not torch.is_grad_enabled():
+            if not torch._C._is_any_autocast_enabled():
+                return None, None, *run.vjp(cotangent, needs)
             with without_autocast():
                 return None, None, *run.vjp(cotangent, needs)
         needed = [x for x, need in zip(tensors, needs, strict=True) if need]

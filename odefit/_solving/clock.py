@@ -3,7 +3,7 @@
 import ctypes
 from array import array
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
@@ -90,6 +90,7 @@ class Timeline:
     direction: Array
     outputs: Array  # sorted distances from the origin
     order: NDArray[np.int64] | None  # the positions in `ts` that they came from, if those were not sorted
+    remembered: bool = False  # whether later solves with equal times get this very object
 
     @cached_property
     def start(self) -> float:
@@ -159,7 +160,7 @@ def _as_bytes(ts: Any) -> tuple[bytes, Any] | None:
 
 @lru_cache(maxsize=64)
 def _timeline_from_bytes(ts: bytes, dtype: Any, t0: float | None) -> Timeline:
-    return _read_timeline(np.frombuffer(ts, dtype), t0)
+    return replace(_read_timeline(np.frombuffer(ts, dtype), t0), remembered=True)
 
 
 def _read_timeline(ts: Any, t0: Any) -> Timeline:

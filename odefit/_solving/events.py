@@ -12,7 +12,7 @@ from torch import Tensor
 from .._inputs import Dose, to_tensor
 from .._recording.field import Field, make_tape
 from .._recording.switches import Sampling, evaluate, find_switches, is_tabled, rewritten
-from .._recording.tape import Tape, operand_slots
+from .._recording.tape import Tape
 from .._signal import pieces
 from .._task import POSITION
 from .clock import EPS64, Array, Knots, Timeline, Times, join, make_clock, place_events, read_rows
@@ -70,9 +70,7 @@ def _find_roots(field: Field, tape: Tape, timeline: Timeline, adaptive: bool) ->
 
 def _solve_for_roots(field: Field, tape: Tape, timeline: Timeline, adaptive: bool) -> list[Roots]:
     switches = find_switches(tape)
-    templates = [x for c in switches.crossings for x in c[1:3]] + [x for s in switches.samplings for x in s[2:]]
-    used = {*templates, *(slot for call in switches.calls for slot in operand_slots(call))}
-    chosen = [i for i, slot in enumerate(tape.inputs) if slot in used]
+    chosen = switches.inputs
     tensors = [field.inputs[i] for i in chosen]
     if field.member is not None:  # a Batched signal still holds every member
         shapes = [tape.slots[tape.inputs[i]].shape for i in chosen]

@@ -14,7 +14,7 @@ from .._task import Task
 from . import routing
 from .accuracy import check_accuracy
 from .clock import Timeline, read_timeline
-from .events import build_events
+from .event_memory import events_for
 from .options import Options
 from .state import Builder, Start, record_field
 
@@ -91,7 +91,7 @@ def prepare(request: Request, options: Options, member: int | None) -> Prepared 
     tolerances, limits, doubts = check_accuracy(options, y0.dtype, field.shape, timeline.longest, timeline.resolution)
     if members is not None and field.tape is None:
         return Singly(start, timeline, members)
-    events = build_events(start, timeline, request.breakpoints, request.doses, options.method.adaptive)
+    events = events_for(start, timeline, request.breakpoints, request.doses, options.method.adaptive)
     if y0.dtype is torch.float32:
         doubts = doubts + _check_time_resolution(events.field, timeline)
     task = Task(

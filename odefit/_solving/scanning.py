@@ -19,10 +19,8 @@ _MOST_SWITCHES = 20_000  # beyond this the switching is too fine to land on, and
 
 def scan(field: Field, tape: Tape, switches: Switches, start: float, stop: float) -> Array:
     """The times between `start` and `stop` at which one of `switches.scanned` changes sides."""
+    given: list[tuple[int, Any]] = [(tape.inputs[i], _Constant(field.inputs[i])) for i in switches.scan_inputs]
     used = {slot for call in switches.scan_calls for slot in operand_slots(call)}
-    given: list[tuple[int, Any]] = [
-        (slot, _Constant(x)) for slot, x in zip(tape.inputs, field.inputs, strict=True) if slot in used
-    ]
     given += [(slot, x) for slot, x in zip(tape.numbers, field.numbers, strict=True) if slot in used]
     return _scan(tape, tuple(given), start, stop)
 

@@ -1,0 +1,116 @@
+"""Solves share what they can with earlier ones, in any thread or forked process, and stay right."""
+
+import math
+import multiprocessing
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+
+from odefit import Batched, Dose, Signal, solve
+from odefit._solving import event_memory
+from tests.problems import close, decay, double, each_engine, gradient, leaf
+
+
+def total(f=lambda t, y: 0 * y, *params, **options):
+    return solve(f, [0.0], [0, 4], *params, **options).ys[..., -1, 0]
+
+
+@each_engine
+@pytest.mark.parametrize("make", [double, np.array, list])
+def test_a_schedule_that_changes_in_place(make, engine, monkeypatch):
+    times, amounts = make([1.0, 2.0]), make([3.0, 5.0])
+    doses = [Dose(times, amounts, duration=1.0)]
+    total(doses=doses, engine=engine)
+    with monkeypatch.context() as patch:
+        patch.delattr(event_memory, "build_events")
+        close(total(doses=doses, engine=engine), 8.0)
+    amounts[0] = 4.0
+    close(total(doses=doses, engine=engine), 9.0)
+    times[1] = 3.5
+    close(total(doses=doses, engine=engine), 6.5)
+
+
+@each_engine
+def test_signals_and_switches_that_change(engine):
+    values, settings = double([1.0, 1.0]), {"stop": 1.0}
+    signal = Signal([0.0, 4.0], values)
+
+    def f(t, y, start):
+        return [signal(t) * ((t > start) & (t % 2 < settings["stop"]))]
+
+    for _ in range(5):
+        close(total(f, 0.5, engine=engine), 1.5)
+    values.fill_(2.0)
+    close(total(f, 0.5, engine=engine), 3.0)
+    close(total(f, 0.25, engine=engine), 3.5)
+    settings["stop"] = 1.5
+    close(total(f, 0.25, engine=engine), 5.5)
+    values.requires_grad_()
+    start = leaf(0.25)
+    found = gradient(total(f, start, engine=engine), start, values)
+    close([found[0], found[1:].sum()], [-2.0, 2.75])
+
+
+def test_a_dose_that_starts_to_need_a_gradient():
+    amount = double(2.0)
+    with torch.inference_mode():
+        total(doses=[Dose(1.0, amount)])
+    k = leaf(0.0)
+    close(gradient(total(decay, k, doses=[Dose(1.0, amount)]), k), -6.0)
+    amount.requires_grad_()
+    close(gradient(total(doses=[Dose(1.0, amount)]), amount), 1.0)
+
+
+def check_a_solve(rate, members=None):
+    k = leaf(rate)
+    y0 = Batched(torch.ones(members, 1).double()) if members else [1.0]
+    end = solve(decay, y0, [0, 1], k).ys[..., -1, 0].mean()
+    close(end, math.exp(-rate))
+    close(gradient(end, k), -math.exp(-rate))
+
+
+def test_many_threads_with_one_f():
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(check_a_solve, np.linspace(0.1, 2, 300).tolist()))
+
+
+def in_the_child():
+    torch.set_num_threads(2)
+    check_a_solve(0.3)
+    check_a_solve(0.4, members=4000)
+    close(solve(lambda t, y: -(y**3), [1.0], [0, 4]).ys[-1], [1 / 3])  # compiles
+
+
+@pytest.mark.skipif("fork" not in multiprocessing.get_all_start_methods(), reason="needs fork")
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_fork_while_another_thread_solves_and_compiles():
+    stop = threading.Event()
+
+    def keep_busy():
+        power = 1
+        while not stop.is_set():
+            check_a_solve(0.5)
+            solve(lambda t, y: -(y**power), [1.0], [0, 1])  # noqa: B023
+            power = power % 8 + 1
+
+    torch.set_num_threads(2)
+    try:
+        check_a_solve(0.2, members=4000)  # leaves worker threads, which a child does not inherit
+        with ThreadPoolExecutor(1) as pool:
+            busy, children = pool.submit(keep_busy), []
+            for _ in range(3):
+                stop.wait(0.07)
+                children.append(multiprocessing.get_context("fork").Process(target=in_the_child, daemon=True))
+                children[-1].start()
+            stop.set()
+            busy.result()
+    finally:
+        stop.set()
+        torch.set_num_threads(1)
+    for child in children:
+        child.join(120)
+        child.kill()
+    assert [child.exitcode for child in children] == [0] * 3
