@@ -68,7 +68,7 @@ def failed_trials(optimizer, how):
 
 def late_sum(rank):
     """One rank has no time for the last sum over its batches."""
-    with mock.patch.object(Budget, "overtime", lambda budget: 0.0 if rank else 1e9):
+    with mock.patch.object(Budget, "overtime", return_value=0.0 if rank else 1e9):
         return fit(rank, lambda p, x: (p - x) ** 2, 0.0, "adam", data=[1.0, 2.0], max_time=0)
 
 
