@@ -13,13 +13,18 @@ from .stepper import Carry, Round, Sources, Stepper
 # Tangents and cotangents are kept by key: a position in `Task.tensors`, or one of these. A missing one is zero.
 Y, SLOPE, OUTPUTS = -1, -2, -3
 Parts = dict[int, Tensor]
-_FIRST_INPUT = 4
+FIRST_INPUT = 4  # the position of the field's first input
 
 
 def add_to(sums: Parts, parts: Iterable[tuple[int, Tensor]]) -> Parts:
     for key, part in parts:
         sums[key] = sums[key] + part if key in sums else part
     return sums
+
+
+def gradient_like(tensor: Tensor, batched: bool, each: Tensor) -> Tensor:
+    """The gradient of one of `Task.tensors`, from a flat row for each member."""
+    return (each if batched else each.sum(0)).reshape(tensor.shape).to(tensor.device).to(tensor.dtype)
 
 
 class RoundGraph:
@@ -36,7 +41,7 @@ class RoundGraph:
             if taken and len(accepted.columns):
                 self._ends[OUTPUTS] = dense_output(stepper, accepted, sources[1], *taken)
         self._ends |= {Y: self.after.y, SLOPE: self.after.slope}
-        self._leaves += [(_FIRST_INPUT + i, x) for i, x in stepper.evaluator.bypassed(self.after, first_node)]
+        self._leaves += [(FIRST_INPUT + i, x) for i, x in stepper.evaluator.bypassed(self.after, first_node)]
 
     def pull(self, cotangents: Parts) -> Parts:
         """The gradients of the carry before and of the task's tensors. This frees the graph."""

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from .._eager.graphs import gradient_like
 from .._task import Run, Task
 
 _MOST_ENTRIES = 2**28
@@ -52,10 +53,7 @@ class Jacobian:
         for i, block in self._blocks.items():
             # Outputs after a failure have zero columns, and often a NaN cotangent.
             each = torch.where(block == 0, 0.0, block * cotangent.reshape(self._members, 1, -1)).sum(2)
-            like = self._likes[i]
-            gradients[i] = (
-                (each if self._batched[i] else each.sum(0)).reshape(like.shape).to(like.device).to(like.dtype)
-            )
+            gradients[i] = gradient_like(self._likes[i], self._batched[i], each)
         return gradients
 
     def jvp(self, directions: Sequence[Sequence[Tensor | None]], needs: Sequence[bool]) -> list[Tensor]:
