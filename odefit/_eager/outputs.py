@@ -34,9 +34,12 @@ def _stage_weights(stepper: Stepper, accepted: Round, clock: Tensor, start: Star
 
 def dense_output(stepper: Stepper, accepted: Round, clock: Tensor, start: Start, step: Step) -> Tensor:
     """The state at the round's output times, of shape `(outputs, size)`."""
-    weights = _stage_weights(stepper, accepted, clock, start)
-    weights = moved(weights if isinstance(weights, Tensor) else torch.from_numpy(weights), start.y)
-    stages = torch.stack(step.stages, dim=-2)
+    weights, slopes = _stage_weights(stepper, accepted, clock, start), step.stages
+    if not isinstance(weights, Tensor):
+        if stepper.xp.all(accepted.move.landing) and not weights[:, -1].any() and len(slopes) > 1:
+            weights, slopes = weights[:, :-1], slopes[:-1]  # spares the backward pass f at the very end
+        weights = torch.from_numpy(weights)
+    weights, stages = moved(weights, start.y), torch.stack(slopes, dim=-2)
     if not stepper.many:
         return torch.addmm(start.y, weights, stages)
     rows = stepper.index(accepted.owners)

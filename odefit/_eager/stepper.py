@@ -29,7 +29,10 @@ class Carry(NamedTuple):
 
 
 class Move(NamedTuple):
-    """The host's plan for one round, with an entry for each member that steps."""
+    """The host's plan for one round, with an entry for each member that steps.
+
+    `Stepper.start` also takes arrays of one for a single system.
+    """
 
     members: PerMember
     start: PerMember
