@@ -1,5 +1,7 @@
 """Neural ODEs in float32: training the spiral, and one gradient of a wide field."""
 
+import multiprocessing
+import sys
 from collections.abc import Callable
 from functools import partial
 from itertools import pairwise
@@ -141,6 +143,21 @@ def wide_reference() -> Any:
     return wide("odeint", torch.float64, 1e-8)()
 
 
+def matching_rtol() -> float:
+    """The loosest rtol, in steps of √2 from 1e-4, at which torchdiffeq's gradient is as accurate as ours at 1e-4."""
+    reference = wide_reference()
+    ours = (wide("odefit")() - reference).norm()
+    *candidates, tightest = (1e-4 / 2 ** (step / 2) for step in range(20))
+    return next((rtol for rtol in candidates if (wide("odeint", rtol=rtol)() - reference).norm() <= ours), tightest)
+
+
+def wide_matched() -> Callable[[], Any]:
+    with multiprocessing.get_context("spawn").Pool(1) as pool:  # so that the search warms nothing up here
+        rtol = pool.apply(matching_rtol)
+    print(f"  torchdiffeq takes rtol {rtol:.2g}", file=sys.stderr)
+    return wide("odeint", rtol=rtol)
+
+
 WORKLOADS = {
     "spiral": Workload(
         f"Spiral neural ODE, {STEPS} Adam steps",
@@ -154,8 +171,14 @@ WORKLOADS = {
         wide_reference,
         {"torchdiffeq": 1},
     ),
+    "wide-matched": Workload(
+        "The wide field by backprop, with torchdiffeq's tolerances tightened until its gradient is as accurate",
+        {"odefit": partial(wide, "odefit"), "torchdiffeq": wide_matched},
+        wide_reference,
+        {"torchdiffeq": 1},
+    ),
     "wide-adjoint": Workload(
-        "The same, by the checkpointed adjoint and by odeint_adjoint",
+        "The wide field, by the checkpointed adjoint and by odeint_adjoint",
         {"odefit": partial(wide, "odefit", checkpoints=4), "torchdiffeq": partial(wide, "odeint_adjoint")},
         wide_reference,
     ),
