@@ -21,14 +21,14 @@ class _DerivativeSweep(Sweep):
         super().__init__(lowered, shape, needs[4:])
         _, self.timed, self.tabled, self.dosed = needs[:4]
         k, record, span = self.k, self.record, self.span
-        self.written, self.output, self.time = k.variable(), k.variable(), k.variable()
+        self.written, self.output, self.time, self.pace = (k.variable() for _ in range(4))
         # The steps between a member's last output and its failure have no effect, and may have infinite slopes.
         self.live = record.accepted & (record.first_output < self.written)
         self.due = self.live & (self.output < record.stop_output)
         step = take_step(self.method, self.system, span.t, span.h, record.y)
         self.end_formula, self.curve_formula = step.end, curve_of(self.method, self.system, step.stages)
         self.curve = self.like(self.curve_formula)
-        self.value = interpolate(span, self.time, record.y, self.curve)
+        self.value = interpolate(span, span.pace if self.timed else self.pace, self.time, record.y, self.curve)
         self.times = [span.origin, span.start, span.stop] if self.timed else []
 
     @contextlib.contextmanager
@@ -44,9 +44,10 @@ class _DerivativeSweep(Sweep):
     @contextlib.contextmanager
     def each_output(self) -> Iterator[None]:
         k = self.k
-        k.assign({self.output: self.record.first_output})
+        k.assign({self.output: self.record.first_output, self.pace: self.span.pace})
         with k.repeat(self.due):
-            k.assign({self.time: self.read("clock", self.output_place(self.output), 1)})
+            time = self.read("clock", self.output_place(self.output), 1)
+            k.assign({self.time: g.where(self.due, time, self.span.start)})
             yield
             k.assign({self.output: self.output + self.due})
 
@@ -75,10 +76,10 @@ class AdjointSweep(_DerivativeSweep):
                 k.assign(dict(zip(self.curve, self.curve_formula, strict=True)))
             with self.each_output():
                 cotangent = k.read("ys", self.output_offset(self.output), self.n, self.dtype)
-                *parts, by_time = vjp([(self.value, cotangent)], [*direct, self.time])
+                *parts, by_time = vjp([(self.value, g.where(self.due, cotangent, 0.0))], [*direct, self.time])
                 if self.timed:
                     self._accumulate(self.due, "clock", self.output_place(self.output), by_time)
-                k.assign({x: g.where(self.due, x + part, x) for x, part in zip(sums.values(), parts, strict=True)})
+                k.assign({x: x + part for x, part in zip(sums.values(), parts, strict=True)})
 
             seeds = [(self.end_formula, adjoint), *zip(self.curve_formula, (sums[x] for x in self.curve), strict=True)]
             sources = [record.y, self.prepared[0], *self.times, *[self.row] * self.tabled]

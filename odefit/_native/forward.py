@@ -180,9 +180,9 @@ class ForwardSweep(Sweep):
         limit = g.where(g.eq(at.status, Status.DONE), math.inf, self.span.stop)
         due = self.record.accepted & (self.upcoming < limit)
         with k.when(due):
-            curve = k.keep(*curve_of(self.method, self.system, stages))
+            pace, *curve = k.keep(self.span.pace, *curve_of(self.method, self.system, stages))
         with k.repeat(due):
-            value = interpolate(self.span, self.upcoming, self.record.y, curve)
+            value = interpolate(self.span, pace, self.upcoming, self.record.y, curve)
             k.write(due, "ys", self.output_offset(at.outputs), value)
             written = at.outputs + due
             upcoming = g.where(

@@ -16,6 +16,8 @@ from .graph import F32, F64
 SCALARS = {F32: "float", F64: "double"}
 BYTES = {F32: 4, F64: 8}
 _REGISTER_BYTES = 64
+# LLVM's time for a block grows with the square of its length, so a longer one goes on in short pieces.
+_LONGEST_BLOCK, _PIECE = 2500, 400
 
 Offset = int | str  # a number, or the name of an i64 value
 
@@ -80,7 +82,7 @@ class Code:
         self.module, self.lanes = module, module.lanes
         self._head = [f"define {signature} {{", "entry:"]
         self._lines: list[str] = []
-        self._block = "entry"
+        self._block_end = _LONGEST_BLOCK
 
     def finish(self, ending: str = "ret void") -> None:
         self.module.lines += [*self._head, *self._lines, ending, "}"]
@@ -89,6 +91,8 @@ class Code:
         self._lines.append(instruction)
 
     def let(self, instruction: str) -> str:
+        if len(self._lines) > self._block_end:
+            self._split()
         name = f"%v{len(self._lines)}"
         self._lines.append(f"{name} = {instruction}")
         return name
@@ -101,8 +105,16 @@ class Code:
         return name
 
     def _label(self, name: str) -> None:
-        self._block = name
+        self._block_end = len(self._lines) + _LONGEST_BLOCK
         self.do(f"{name}:")
+
+    def _split(self) -> None:
+        """End the block with a branch that is never taken, but that LLVM cannot remove."""
+        self._block_end += _LONGEST_BLOCK
+        self.module.declare("void @llvm.trap()")
+        with self.when(self.let(f"load volatile i1, ptr {self.module.constant('i1', ['false'])}")):
+            self.do("call void @llvm.trap()")
+        self._block_end = len(self._lines) + _PIECE
 
     @contextlib.contextmanager
     def when(self, condition: str) -> Iterator[None]:

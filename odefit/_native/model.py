@@ -131,14 +131,18 @@ class Span(NamedTuple):
     def h(self) -> Node:
         return self.direction * (self.stop - self.start)
 
+    @property
+    def pace(self) -> Node:
+        """The share of the step in one unit of time."""
+        return 1 / g.where(self.stop > self.start, self.stop - self.start, 1.0)
+
 
 def curve_of(method: Method, system: System, stages: Sequence[Node]) -> list[Node]:
     """The chord and the bends of a step's dense output."""
     return [system.blend(weights, stages) for weights in (method.b, *method.bends)]
 
 
-def interpolate(span: Span, time: Node, y: Node, curve: Sequence[Node]) -> Node:
+def interpolate(span: Span, pace: Node, time: Node, y: Node, curve: Sequence[Node]) -> Node:
+    """`pace` is the span's, which is best found once for all outputs of a step."""
     elapsed = time - span.start
-    fraction = elapsed / g.where(span.stop > span.start, span.stop - span.start, 1.0)
-    value: Node = y + (span.direction * elapsed) * mean_slope(fraction, curve[0], curve[1:])
-    return value
+    return g.apply("fma", span.direction * elapsed, mean_slope(elapsed * pace, curve[0], curve[1:]), y)
