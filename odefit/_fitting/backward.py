@@ -7,7 +7,6 @@ from torch import Tensor
 
 # `torch.autograd.grad` checks its arguments for longer than the pass of a small loss takes, and then calls this.
 _run_engine = getattr(torch.autograd.graph, "_engine_run_backward", None)
-_grad = torch.autograd.grad
 
 
 def gradients(
@@ -28,7 +27,8 @@ def gradients(
     if not output.requires_grad:
         return (None,) * len(inputs)
     # A tensor subclass, or a tool that has wrapped the public function, must see the pass.
-    if _run_engine is None or type(output) is not Tensor or torch.autograd.grad is not _grad:
+    wrapped = getattr(torch.autograd.grad, "__globals__", None) is not vars(torch.autograd)
+    if _run_engine is None or wrapped or type(output) is not Tensor:
         return torch.autograd.grad(output, inputs, cotangent, retain_graph=keep, create_graph=graph, allow_unused=True)
     seed = torch.ones_like(output) if cotangent is None else cotangent
     parts: tuple[Tensor | None, ...] = _run_engine(

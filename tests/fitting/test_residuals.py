@@ -106,7 +106,7 @@ def test_the_jacobian_takes_passes_for_the_smaller_side(parameters, residuals, m
     matrix = torch.randn(residuals, parameters, generator=torch.Generator().manual_seed(0), dtype=torch.float64)
     result = odefit.fit(lambda p: Residuals(matrix @ p, matrix.sum(1)), np.full(parameters, 2.0), "lm", max_iter=1)
     assert result.loss < 1e-18
-    assert len(passes) <= 2 * (3 + 1) + 1
+    assert 0 < len(passes) <= 2 * (3 + 1) + 1
 
 
 @pytest.mark.parametrize("optimizer", ["lm", ["adam", "lm"]])
