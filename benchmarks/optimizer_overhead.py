@@ -1,13 +1,11 @@
 """The optimizer's own time per iteration, beside torchmin's: python benchmarks/optimizer_overhead.py
 
 Own time is the whole call less the time inside the loss and inside autograd, both measured during that call.
-The last column leaves out only autograd's engine, and so counts the Python of `torch.autograd.grad` as the caller's.
 """
 
 import statistics
 import time
 from collections.abc import Callable
-from types import SimpleNamespace
 from unittest import mock
 
 import torch
@@ -24,7 +22,7 @@ def rosenbrock(x: Tensor) -> Tensor:
     return (100 * (x[1:] - x[:-1] ** 2) ** 2 + (1 - x[:-1]) ** 2).sum()
 
 
-def own_time(run: Callable[[Loss], int], engine_only: bool = False) -> float:
+def own_time(run: Callable[[Loss], int]) -> float:
     """Microseconds per iteration of `run`, which minimises the loss that it is given and returns its iterations."""
     inside = 0.0
 
@@ -38,18 +36,13 @@ def own_time(run: Callable[[Loss], int], engine_only: bool = False) -> float:
 
         return call
 
-    if engine_only:
-        engine = SimpleNamespace(run_backward=timed(torch.autograd.Variable._execution_engine.run_backward))
-        patch = mock.patch.object(torch.autograd.Variable, "_execution_engine", engine)
-    else:
-        patch = mock.patch("torch.autograd.grad", timed(torch.autograd.grad))
-    with patch:
+    with mock.patch("torch.autograd.grad", timed(torch.autograd.grad)):
         began = time.perf_counter()
         iterations = run(timed(rosenbrock))
         return 1e6 * (time.perf_counter() - began - inside) / iterations
 
 
-def measure(method: str, size: int, engine_only: bool) -> tuple[float, float]:
+def measure(method: str, size: int) -> tuple[float, float]:
     start = torch.tensor([-1.2, 1.0] * (size // 2), dtype=torch.float64)
     slow = method == "bfgs" and size > 1000  # torchmin's update is O(n³)
     iterations, repeats = (10, 3) if slow else (60, 15)
@@ -60,16 +53,16 @@ def measure(method: str, size: int, engine_only: bool) -> tuple[float, float]:
     def theirs(loss: Loss) -> int:
         return int(torchmin.minimize(loss, start, method, max_iter=iterations).nit)
 
-    times = [(own_time(ours, engine_only), own_time(theirs, engine_only)) for _ in range(repeats)]
+    times = [(own_time(ours), own_time(theirs)) for _ in range(repeats)]
     return statistics.median(pair[0] for pair in times), statistics.median(pair[1] for pair in times)
 
 
 def main() -> None:
-    print(f"{'method':8}{'parameters':>11}{'odefit µs':>12}{'torchmin µs':>13}{'ratio':>8}{'outside the engine':>20}")
+    print(f"{'method':8}{'parameters':>11}{'odefit µs':>12}{'torchmin µs':>13}{'ratio':>8}")
     for method in ("bfgs", "l-bfgs"):
         for size in SIZES:
-            (ours, theirs), (wider, their_wider) = measure(method, size, False), measure(method, size, True)
-            print(f"{method:8}{size:11}{ours:12.0f}{theirs:13.0f}{ours / theirs:8.2f}{wider / their_wider:20.2f}")
+            ours, theirs = measure(method, size)
+            print(f"{method:8}{size:11}{ours:12.0f}{theirs:13.0f}{ours / theirs:8.2f}", flush=True)
 
 
 if __name__ == "__main__":
