@@ -38,12 +38,22 @@ def cells(count: int, **options: Any) -> Callable[[], Any]:
     return gradient(reaction_diffusion, 0.5 + 0.4 * np.cos(np.arange(count) / 5), [0, 1], [100.0, 1.0], **options)
 
 
+def cell_by_cell(count: int) -> Callable[[], Any]:
+    """The same model as a Python loop, whose 14 torch calls for each cell must all be compiled."""
+
+    def f(t: Any, y: Any, p: Any) -> Any:
+        return [p[0] * (y[i - 1] - 2 * y[i] + y[(i + 1) % count]) + p[1] * y[i] * (1 - y[i]) for i in range(count)]
+
+    return gradient(f, 0.5 + 0.4 * np.cos(np.arange(count) / 5), [0, 1], [100.0, 1.0], method="tsit5")
+
+
 CASES: dict[str, tuple[Callable[[int], Callable[[], Any]], tuple[int, ...]]] = {
     "outputs": (lambda n: gradient(field, [1, 1], np.linspace(0, 10, n), POINT), (10_000, 100_000)),
     "time span": (lambda n: gradient(field, [1, 1], [0, n], POINT), (500, 5000)),
     "members": (members, (1000, 10_000, 100_000)),
     "cells": (lambda n: cells(n, method="tsit5"), (100, 1000)),
     "cells, stiff": (lambda n: cells(n, method="stiff"), (100, 1000)),
+    "cells, looped": (cell_by_cell, (100, 1000)),
     "hidden units": (parameters, (500, 5000)),
     "doses": (
         lambda n: gradient(lambda t, y, k: -k * y, [0], [0, n], 0.1, doses=odefit.Dose(np.arange(n), 1)),

@@ -2,7 +2,9 @@
 
 Warm times are medians of calls that take turns in this process. The first call, and the peak memory of a later one,
 are measured in a new process after its imports. The error is that of the gradient (of the parameters, for a whole fit)
-against a tight reference, relative to the reference's norm. A peer that is not installed is left out.
+against a tight reference, relative to the reference's norm. A peer that is more accurate than odefit also runs at
+looser tolerances, which count while it stays as accurate. The command fails if odefit's error is over three times a
+peer's even at its loosest. A peer that is not installed is left out.
 """
 
 import argparse
@@ -13,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from .measuring import medians, peak_megabytes, pretty, seconds
+from .measuring import Call, medians, peak_megabytes, pretty, seconds
 from .workloads import Workload, kinetics, networks, pelts, predation
 
 WORKLOADS = {**predation.WORKLOADS, **pelts.WORKLOADS, **kinetics.WORKLOADS, **networks.WORKLOADS}
@@ -29,33 +31,45 @@ def error(found: Any, reference: Any) -> float:
     return float(np.linalg.norm(np.asarray(found) - np.asarray(reference)) / np.linalg.norm(reference))
 
 
-def report(name: str, workload: Workload, cold: bool, skipped: list[str]) -> None:
+def library(contender: str) -> str:
+    return contender.split(":")[0]
+
+
+def warm_up(workload: Workload, skipped: list[str]) -> tuple[dict[str, Call], dict[str, float]]:
+    """The calls that count, and the errors of all."""
     calls, errors, reference = {}, {}, workload.reference()
-    print(f"\n{workload.title}")
-    for contender, setup in workload.contenders.items():
+    for contender, setup in workload.setups.items():
+        if library(contender) in skipped:
+            continue
         try:
-            if contender.split(":")[0] not in skipped:
-                calls[contender] = setup()
-                errors[contender] = error(calls[contender](), reference)
+            call = setup()
+            errors[contender] = error(call(), reference)
         except ImportError as missing:
             print(f"  {contender} is left out: {missing}")
+            continue
+        if contender not in workload.loosened or errors[contender] <= errors["odefit"]:
+            calls[contender] = call
+    return calls, errors
+
+
+def report(name: str, workload: Workload, cold: bool, skipped: list[str]) -> bool:
+    """Print each library's fastest mode. Returns whether odefit is accurate enough for the ratios to be fair."""
+    print(f"\n{workload.title}")
+    calls, errors = warm_up(workload, skipped)
     times = medians(calls)
-    best: dict[str, str] = {}
-    for contender in sorted(times, key=times.__getitem__):
-        best.setdefault(contender.split(":")[0], contender)
-    print(
-        f"  {'':20}{'warm':>10}{'ratio':>8}{'target':>8}{'error':>10}"
-        + f"{'first':>10}{'ratio':>8}{'peak MB':>9}" * cold
-    )
+    best = {library(contender): contender for contender in sorted(times, key=times.__getitem__, reverse=True)}
+    heading = f"  {'':30}{'warm':>10}{'ratio':>8}{'target':>8}{'error':>10}"
+    print(heading + f"{'first':>10}{'ratio':>8}{'peak MB':>9}" * cold)
     firsts = {}
     for contender in (c for c in calls if c in best.values()):
-        target = workload.targets.get(contender.split(":")[0], "")
-        row = f"  {contender:20}{pretty(times[contender]):>10}{times[contender] / times['odefit']:8.3g}{target:>8}"
+        target = workload.targets.get(library(contender), "")
+        row = f"  {contender:30}{pretty(times[contender]):>10}{times[contender] / times['odefit']:8.3g}{target:>8}"
         row += f"{errors[contender]:10.0e}"
         if cold and times[contender] < 5:
             firsts[contender], memory = in_a_new_process(name, contender)
             row += f"{pretty(firsts[contender]):>10}{firsts[contender] / firsts['odefit']:8.3g}{memory:9.1f}"
         print(row, flush=True)
+    return all(errors["odefit"] <= 3 * max(x for c, x in errors.items() if library(c) == peer) for peer in best)
 
 
 def main() -> None:
@@ -67,12 +81,15 @@ def main() -> None:
     arguments = parser.parse_args()
     if unknown := set(arguments.workloads) - set(WORKLOADS):
         parser.error(f"unknown workloads {sorted(unknown)}; choose from {list(WORKLOADS)}")
+    inaccurate = []
     for name in arguments.workloads or WORKLOADS:
         if arguments.alone:
-            call = WORKLOADS[name].contenders[arguments.alone]()
+            call = WORKLOADS[name].setups[arguments.alone]()
             print(json.dumps([seconds(call), peak_megabytes(call)]))
-        else:
-            report(name, WORKLOADS[name], not arguments.warm, arguments.without)
+        elif not report(name, WORKLOADS[name], not arguments.warm, arguments.without):
+            inaccurate.append(name)
+    if inaccurate:
+        sys.exit(f"odefit is less accurate than a peer in {', '.join(inaccurate)}, so those ratios flatter it.")
 
 
 if __name__ == "__main__":

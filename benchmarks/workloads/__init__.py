@@ -16,6 +16,12 @@ class Workload:
     contenders: dict[str, Setup]  # ours first; "library: mode" gives a library several modes, of which the best counts
     reference: Callable[[], Any]
     targets: dict[str, float] = field(default_factory=dict)  # how many times faster than a library we mean to be
+    # Modes at looser tolerances, for a peer that is more accurate than we are. Each counts if it is still as accurate.
+    loosened: dict[str, Setup] = field(default_factory=dict)
+
+    @property
+    def setups(self) -> dict[str, Setup]:
+        return self.contenders | self.loosened
 
 
 def with_jax() -> tuple[Any, Any]:

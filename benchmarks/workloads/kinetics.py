@@ -40,10 +40,11 @@ def with_casadi(mode: str) -> Callable[[], Any]:
     return lambda: both(POINT)[1].full().ravel()
 
 
-def with_diffrax(mode: str) -> Callable[[], Any]:
+def with_diffrax(mode: str, looser: float = 1) -> Callable[[], Any]:
     jax, diffrax = with_jax()
     term = diffrax.ODETerm(lambda t, y, k: jax.numpy.stack(field(t, y, k)))
-    settings = {"saveat": diffrax.SaveAt(ts=TS), "stepsize_controller": diffrax.PIDController(rtol=RTOL, atol=ATOL)}
+    controller = diffrax.PIDController(rtol=looser * RTOL, atol=looser * ATOL)
+    settings = {"saveat": diffrax.SaveAt(ts=TS), "stepsize_controller": controller}
 
     def loss(p: Any, options: dict[str, Any]) -> Any:
         y0, rates = jax.numpy.asarray(START), jax.numpy.exp(p)
@@ -75,5 +76,6 @@ WORKLOADS = {
         },
         reference,
         {"CasADi": 10, "diffrax": 40},
+        {f"diffrax: forward, {x}x looser": partial(with_diffrax, "forward", x) for x in (3, 10, 30)},
     )
 }

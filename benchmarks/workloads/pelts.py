@@ -1,6 +1,7 @@
 """A whole least-squares fit to the lynx and hare records, at rtol 1e-7. The fitted parameters are checked."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -25,12 +26,13 @@ def _named(t: Any, y: Any, p: Any) -> Any:
     return predation(t, y, dict(zip(START, p, strict=True)))
 
 
-def with_optimistix() -> Callable[[], Any]:
+def with_optimistix(looser: float = 1) -> Callable[[], Any]:
     import optimistix
 
     jax, diffrax = with_jax()
     term, years = diffrax.ODETerm(lambda t, y, p: jax.numpy.stack(_named(t, y, p))), YEARS.numpy()
-    settings = {"saveat": diffrax.SaveAt(ts=years), "stepsize_controller": diffrax.PIDController(**TOLERANCES)}
+    controller = diffrax.PIDController(**{name: looser * value for name, value in TOLERANCES.items()})
+    settings = {"saveat": diffrax.SaveAt(ts=years), "stepsize_controller": controller}
 
     def residuals(p: Any, _: None) -> Any:
         y0, mode = jax.numpy.array([30.0, 4.0]), diffrax.ForwardMode()
@@ -76,5 +78,6 @@ WORKLOADS = {
         },
         lambda: scipy_fit({"method": "DOP853", "rtol": 1e-12, "atol": 1e-12}, jac="3-point", ftol=1e-15, xtol=1e-15),
         {"diffrax": 1.5},
+        {f"diffrax: {x}x looser": partial(with_optimistix, x) for x in (3, 10)},
     )
 }
