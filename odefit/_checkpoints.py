@@ -27,6 +27,10 @@ class Checkpoints(Generic[State]):
     def first(self) -> State:
         return self._saved[0]
 
+    def everything(self) -> list[State] | None:
+        """The state before each unit, if none had to be dropped."""
+        return list(self._saved.values()) if len(self._saved) == self.count else None
+
     def reverse(self, advance: Callable[[int, State], State]) -> Iterator[tuple[int, State]]:
         """The state before each unit, last first. `advance(i, state)` does unit i again and returns a new state.
 

@@ -47,6 +47,10 @@ class RoundGraph:
         """The gradients of the carry before and of the task's tensors. This frees the graph."""
         return _gradients(self._seeds(cotangents), self._leaves)
 
+    def pull_to_carry(self, cotangents: Parts) -> Parts:
+        """The gradients of the carry alone. This keeps the graph."""
+        return _gradients(self._seeds(cotangents), self._leaves[:2], retain=True)
+
     def _seeds(self, cotangents: Parts) -> list[tuple[Tensor, Tensor]]:
         return [(end, cotangents[key]) for key, end in self._ends.items() if key in cotangents]
 

@@ -9,6 +9,7 @@ from torch import Tensor
 from .._checkpoints import Checkpoints
 from .._methods.steps import Step
 from .._task import STORAGE_BYTES, Outcome, Task
+from .bundles import Bundle, stretches
 from .evaluation import changed, evaluator_for
 from .forward import integrate
 from .graphs import OUTPUTS, SLOPE, Parts, RoundGraph, Y, add_to
@@ -19,7 +20,7 @@ from .stepper import Carry, Indices, Move, Round, Sources, Start, Stepper
 class _Link(NamedTuple):
     """A stretch of the solve, repeated under autograd."""
 
-    graph: RoundGraph
+    graph: RoundGraph | Bundle
     places: Indices  # of its outputs
 
 
@@ -55,7 +56,10 @@ class EagerRun:
 
     def vjp(self, cotangent: Tensor, needs: Sequence[bool]) -> list[Tensor | None]:
         task, sources, cotangent = self.task, self._stand_ins(needs), cotangent.reshape(-1, self.task.size)
-        sums = self._pull(self._rounds_backward(sources), cotangent)
+        try:
+            sums = self._pull(self._bundles(sources, reverse=True), cotangent)
+        except _NotBundled:
+            sums = self._pull(self._rounds_backward(sources), cotangent)
         if Y in sums:
             sums[0] = (sums[Y].sum(0) if self.stepper.many and not task.y0_batched else sums[Y]).reshape(task.y0.shape)
         return [
@@ -64,7 +68,11 @@ class EagerRun:
         ]
 
     def jvp(self, directions: Sequence[Sequence[Tensor | None]], needs: Sequence[bool]) -> list[Tensor]:
-        return self._push(self._rounds_forward(self._stand_ins(needs)), directions)
+        sources = self._stand_ins(needs)
+        try:
+            return self._push(self._bundles(sources, reverse=False), directions)
+        except _NotBundled:
+            return self._push(self._rounds_forward(sources), directions)
 
     def _stand_ins(self, needs: Sequence[bool]) -> Sources:
         """Fresh leaves, so that a tensor and something computed from it each count once."""
@@ -92,7 +100,7 @@ class EagerRun:
         for graph, places in links:
             for given, outputs in zip(tangents, results, strict=True):
                 pushed = graph.push(given)
-                if self.stepper.evaluator.opaque:
+                if self.stepper.evaluator.opaque and isinstance(graph, RoundGraph):
                     flaws.append(graph.is_inconsistent(given, pushed))
                 if len(places):
                     outputs.append(pushed.pop(OUTPUTS))
@@ -126,11 +134,31 @@ class EagerRun:
         if not self.stepper.many and self._deviates(carry.y, self._end):
             raise changed("gave other values")
 
+    def _bundles(self, sources: Sources, reverse: bool) -> Iterator[_Link]:
+        carries, parts = self._checkpoints.everything(), stretches(self.task, self._rounds)
+        if carries is None or not parts:
+            raise _NotBundled
+        ends, doubts = [*(carry.y for carry in carries[1:]), self._end], []
+        for stretch in reversed(parts) if reverse else parts:
+            try:
+                bundle = Bundle(self.task, sources, self._rounds[stretch], carries[stretch])
+            except RuntimeError as error:  # vmap may lay out a tensor so that f cannot view it
+                raise _NotBundled from error
+            doubts += [self._deviates(bundle.after.y, torch.stack(ends[stretch])), ~bundle.is_finite]
+            yield _Link(bundle, bundle.columns)
+        # Single rounds repeat the solve's own rounding, and never multiply an infinite slope by a missing tangent.
+        if _any(doubts):
+            raise _NotBundled
+
     def _deviates(self, y: Tensor, expected: Tensor) -> Tensor:
         """Whether a repeated step ends elsewhere than it did. `expected` is a `_sample`."""
         tolerances, largest = self.task.tolerances, expected.abs().amax(-1, keepdim=True)
         allowed = (64 * torch.finfo(y.dtype).eps + 1e-3 * tolerances.rtol) * largest + 1e-3 * tolerances.atol.min()
         return torch.gt((_sample(y) - expected).abs(), allowed).any()
+
+
+class _NotBundled(Exception):
+    """The rounds must be repeated one at a time."""
 
 
 def _sample(y: Tensor) -> Tensor:
