@@ -101,7 +101,7 @@ def prepare(request: Request, options: Options, member: int | None) -> Prepared 
     if torch.is_grad_enabled():
         task.differentiated = task.needs_gradient
         refuse_cuts(field.recorder.cuts, needed_flags(task.differentiated, timeline.needs_gradient))
-    return Prepared(start, timeline, task, routing.choose(task.field, y0.device, options), doubts)
+    return Prepared(start, timeline, task, routing.choose(task, options), doubts)
 
 
 def _check_time_resolution(field: Field, timeline: Timeline) -> list[str]:

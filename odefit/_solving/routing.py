@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import torch
 
+from .._eager.bundles import bundle_length
 from .._eager.run import EagerRun
 from .._errors import warn
 from .._inputs import tensors_in
@@ -45,12 +46,13 @@ class Plan(NamedTuple):
     sensitivity: str
 
 
-def choose(field: Field, device: torch.device, options: Options) -> Plan:
+def choose(task: Task, options: Options) -> Plan:
+    field, device = task.field, task.y0.device
     if field.tape is not None and device.type == "cpu" and (plan := _native_plan(field.tape, options)):
         return plan
     if options.engine != "torch" and options.sensitivity != "backprop":
         _report_obstacle(field, device, options.engine == "native")
-    automatic = "backprop" if options.checkpoints is None else "adjoint"
+    automatic = "adjoint" if options.checkpoints is not None or bundle_length(task) else "backprop"
     return Plan("torch", automatic if options.sensitivity == "auto" else options.sensitivity)
 
 

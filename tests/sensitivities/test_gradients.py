@@ -114,7 +114,10 @@ def test_checkpoints_do_not_change_the_gradient(members, checkpoints, engine):
         cotangent = torch.ones_like(ys, requires_grad=True)
         [pulled] = torch.autograd.grad(ys, p, cotangent, create_graph=True)
         results.append(torch.cat([pulled, gradient(pulled[0], cotangent)]))
-    assert torch.equal(*results)
+    if engine == "torch" and members is None:  # without checkpoints, its steps are repeated side by side
+        close(*results, rtol=1e-12, atol=1e-13)
+    else:
+        assert torch.equal(*results)
 
 
 def test_a_long_native_solve_turns_to_checkpoints_by_itself(monkeypatch):
