@@ -7,7 +7,6 @@ runs in *slices* of a bounded number of steps, between which Python can take Ctr
 import math
 from array import array
 from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import chain, starmap
@@ -26,10 +25,11 @@ from .headers import TABLES, Headers, Layout
 from .kernel import Compiled
 from .memory import Records, Workspace
 from .program import program_for
+from .threads import share
 
 _CPU = torch.device("cpu")
 _SLICE_WORK = 2e8  # arithmetic operations in a slice: some tens of milliseconds
-_JOB_WORK = 2e5  # in one step of all of a job's members, at the least
+_JOB_WORK = 4e4  # in one step of all of a job's members, at the least
 _MOST_JOBS = 64
 _MOST_COPIED = 2**16  # elements of a constant that is copied, in case NumPy changes it before the backward pass
 _COLUMNS, _OUTPUTS = len(Progress._fields), Progress._fields.index("outputs")
@@ -114,24 +114,11 @@ class NativeRun:
     def _each_job(self, work: Callable[[_Job], None]) -> None:
         if len(self._jobs) == 1:
             return work(self._jobs[0])
-        threads, waiting = min(len(self._jobs), torch.get_num_threads()), iter(self._jobs)
-
-        def drain() -> None:
-            for job in waiting:
-                work(job)
-
-        if threads == 1:
-            return drain()
         self._stopped = False
-        with ThreadPoolExecutor(threads - 1) as pool:
-            try:
-                others = [pool.submit(drain) for _ in range(threads - 1)]
-                drain()
-                for other in others:
-                    other.result()
-            except BaseException:
-                self._stopped = True
-                raise
+        share(self._jobs, work, self._stop)
+
+    def _stop(self) -> None:
+        self._stopped = True
 
     def _call(self, kernel: Compiled, job: _Job, arrays: bytes, memory: Workspace, tape: int, count: int) -> int:
         if self._stopped:
