@@ -1,15 +1,19 @@
 """Solves share what they can with earlier ones, in any thread or forked process, and stay right."""
 
 import math
-import multiprocessing
+import subprocess
+import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 
 from odefit import Batched, Dose, Signal, solve
+from odefit._native import threads
 from odefit._solving import event_memory
 from tests.problems import close, decay, double, each_engine, gradient, leaf
 
@@ -77,40 +81,32 @@ def test_many_threads_with_one_f():
         list(pool.map(check_a_solve, np.linspace(0.1, 2, 300).tolist()))
 
 
-def in_the_child():
-    torch.set_num_threads(2)
-    check_a_solve(0.3)
-    check_a_solve(0.4, members=4000)
-    close(solve(lambda t, y: -(y**3), [1.0], [0, 4]).ys[-1], [1 / 3])  # compiles
+@pytest.mark.skipif(sys.platform != "linux", reason="needs a safe fork")
+def test_after_a_fork():
+    command = [sys.executable, "-m", "tests.solving.forking"]
+    done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True, timeout=300)
+    assert done.returncode == 0, done.stderr
 
 
-@pytest.mark.skipif("fork" not in multiprocessing.get_all_start_methods(), reason="needs fork")
-@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
-def test_a_fork_while_another_thread_solves_and_compiles():
-    stop = threading.Event()
+@pytest.mark.parametrize("open_mp", [True, False])
+@pytest.mark.parametrize("failing", [None, 0, 17])
+def test_threads_do_each_job_once_or_raise_its_error(failing, open_mp, monkeypatch):
+    done, stops = [], []
 
-    def keep_busy():
-        power = 1
-        while not stop.is_set():
-            check_a_solve(0.5)
-            solve(lambda t, y: -(y**power), [1.0], [0, 1])  # noqa: B023
-            power = power % 8 + 1
+    def work(job):
+        time.sleep(1e-3)
+        if job == failing:
+            raise KeyboardInterrupt
+        done.append((job, threading.get_ident()))
 
-    torch.set_num_threads(2)
-    try:
-        check_a_solve(0.2, members=4000)  # leaves worker threads, which a child does not inherit
-        with ThreadPoolExecutor(1) as pool:
-            busy, children = pool.submit(keep_busy), []
-            for _ in range(3):
-                stop.wait(0.07)
-                children.append(multiprocessing.get_context("fork").Process(target=in_the_child, daemon=True))
-                children[-1].start()
-            stop.set()
-            busy.result()
-    finally:
-        stop.set()
-        torch.set_num_threads(1)
-    for child in children:
-        child.join(120)
-        child.kill()
-    assert [child.exitcode for child in children] == [0] * 3
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
+    if not open_mp:
+        monkeypatch.setattr(threads, "_open_mp", lambda process: None)
+    if failing is None:
+        threads.share(range(60), work, stops.clear)
+        assert sorted(job for job, _ in done) == list(range(60))
+        assert len({thread for _, thread in done}) > 1
+    else:
+        with pytest.raises(KeyboardInterrupt):
+            threads.share(range(60), work, lambda: stops.append(True))
+        assert stops
