@@ -18,7 +18,11 @@ def field(t: Any, u: Any, p: Any) -> Any:
     return [alpha * x - beta * x * y, -delta * y + gamma * x * y]
 
 
-def ours(starts: Any, **options: Any) -> Callable[[], Any]:
+def branching_field(t: Any, u: Any, p: Any) -> Any:
+    return field(t, u, p) if t < 100 else None
+
+
+def ours(starts: Any, field: Any = field, **options: Any) -> Callable[[], Any]:
     import torch
 
     import odefit
@@ -29,7 +33,7 @@ def ours(starts: Any, **options: Any) -> Callable[[], Any]:
     )
 
 
-def with_torchdiffeq() -> Callable[[], Any]:
+def with_torchdiffeq(field: Any = field) -> Callable[[], Any]:
     import torch
     from torchdiffeq import odeint
 
@@ -110,5 +114,13 @@ WORKLOADS = {
         {"odefit": partial(ours, ONE, engine="torch"), "torchdiffeq": with_torchdiffeq},
         partial(reference, ONE),
         {"torchdiffeq": 2},
+    ),
+    "branching": Workload(
+        "Lotka-Volterra with a Python `if` on t, which has no tape",
+        {
+            "odefit": partial(ours, ONE, branching_field, engine="torch"),
+            "torchdiffeq": partial(with_torchdiffeq, branching_field),
+        },
+        partial(reference, ONE),
     ),
 }

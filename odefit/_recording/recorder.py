@@ -29,21 +29,23 @@ class Recorder(Ledger, TorchFunctionMode):
             self._block("a custom autograd.Function or a no_grad block")
         if short is _IF_WHOLE:
             short = len(args) == 2 and type(args[1]) is int and (-8 <= args[1] <= 8 or operation.kind is _MOVEMENT)
-        if not short or kwargs or self.stand_ins or self._written:
+        if not short or kwargs or self._written:
             return self._general(operation, function, args, kwargs or {})
         slots, values, depends = self._slots, self.values, self.depends
         numbers = operation.kind is _ELEMENTWISE and operation.name != "pow"
-        templates, seen, self._seen = [], 0, 0
+        templates, seen, self._seen, known = [], 0, 0, True
         for arg in args:
             slot = slots.get(id(arg))
             if slot is None:
                 templates.append(self._encode(arg, numbers))
+                known = False
             else:
                 templates.append(slot)
                 seen |= depends[slot]
         self._seen |= seen
         try:
-            result = function(*args)
+            as_given = not self.stand_ins or (known and self.stand_ins.keys().isdisjoint(map(id, args)))
+            result = function(*args) if as_given else function(*self.substitute(args))
         except RuntimeError:  # perhaps dtypes that `_promoted` can reconcile
             return self._general(operation, function, args, {})
         if (
