@@ -26,6 +26,12 @@ from .._recording.tape import (
 )
 
 Values = list[Any]  # by slot
+# Under vmap a tensor may be laid out so that it has no such view.
+_COPYING_IF_NEED_BE: dict[Any, Any] = {Tensor.view: Tensor.reshape, Tensor.view_as: Tensor.reshape_as}
+
+
+def _names_a_dtype(call: Call) -> bool:
+    return any(type(x) is not int and x[1] is torch.dtype for x in call.args)
 
 
 class Replay:
@@ -90,6 +96,8 @@ class Replay:
 
     def _instruction(self, call: Call) -> Callable[[Values], None]:
         function = guard(call.function) if call.guarded else call.function
+        if not (self._tape.overwritten or call.kwargs or _names_a_dtype(call)):
+            function = _COPYING_IF_NEED_BE.get(function, function)
         operands, keywords, outputs = self._reader(call.args), call.kwargs, call.outputs
 
         def instruction(values: Values) -> None:

@@ -11,6 +11,7 @@ from .._methods import shadow
 from .._methods.control import Progress
 from .._methods.shadow import Gauges, Path, Shadow
 from .._methods.steps import Scalar, Vector, take_step
+from .._recording.field import make_tape
 from .meters import Meter, largest_eigenvalue
 from .scalars import PerMember, filled, rows_of
 from .stepper import Indices, Start, Stepper
@@ -25,7 +26,8 @@ class ShadowPath:
     def __init__(self, stepper: Stepper, meter: Meter, y: Tensor) -> None:
         self._stepper, self._meter, task = stepper, meter, stepper.task
         self._scalars = filled(Shadow, task.members)
-        self._precision = shadow.Precision.of(task.method, task.tolerances.rtol, torch.finfo(y.dtype).eps)
+        tape = task.field.tape or make_tape(task.field.recorder, None)
+        self._precision = shadow.Precision.of(task.method, task.tolerances.rtol, tape.rounding())
         self._floor, self._direction = meter.constant(task.tolerances.floor), meter.constant(shadow.pattern(task.size))
         self._offset = self._activity = self._next_offset = self._next_activity = meter.vector(torch.zeros_like(y))
         self._pull = self._scalars.gain

@@ -54,6 +54,8 @@ def all_columns(
     count = sum(map(Tensor.numel, inputs)) if directions is None else directions.shape[0]
     if not (output.is_cpu and inputs[0].is_cpu) or count > MOST_COLUMNS:
         return None
+    if any(x._backward_hooks for x in inputs):  # such as a mask that freezes entries; the walk would not run it
+        return None
     forms = tuple([(x.shape, x.dtype) for x in inputs])
     seeds = _unit_seeds(forms) if directions is None else _seeds(forms, directions)
     try:

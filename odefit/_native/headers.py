@@ -62,7 +62,7 @@ class Headers:
         self.sizes = [*tables, *inputs]  # of one member's part of each of `Task.tensors`
         shared = (
             *layout.limits,
-            *Precision.of(method, tolerances.rtol, torch.finfo(dtype).eps),
+            *Precision.of(method, tolerances.rtol, tape.rounding()),
             *(tolerances.rtol, layout.outputs, layout.clock_columns - layout.outputs),
             *(layout.differentiated, needs[2] or needs[3]),
             *tables,

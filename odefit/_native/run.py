@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import chain, starmap
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 import torch
@@ -21,7 +21,7 @@ from .._methods.control import Progress, Status
 from .._recording.tape import Y_SLOT, Tape
 from .._task import STORAGE_BYTES, Outcome, Task
 from .adjoint import AdjointSweep, TangentSweep
-from .headers import TABLES, Headers, Layout
+from .headers import Headers, Layout
 from .kernel import Compiled
 from .memory import Records, Workspace
 from .program import program_for
@@ -31,7 +31,6 @@ _CPU = torch.device("cpu")
 _SLICE_WORK = 2e8  # arithmetic operations in a slice: some tens of milliseconds
 _JOB_WORK = 4e4  # in one step of all of a job's members, at the least
 _MOST_JOBS = 64
-_MOST_COPIED = 2**16  # elements of a constant that is copied, in case NumPy changes it before the backward pass
 _COLUMNS, _OUTPUTS = len(Progress._fields), Progress._fields.index("outputs")
 _DONE, _STIFF = float(Status.DONE), float(Status.STIFF)
 _ZEROS = {torch.float32: array("f", [0.0]), torch.float64: array("d", [0.0])}
@@ -62,12 +61,6 @@ class _Setup:
         longest = min(_SLICE_WORK / program.step_work, math.inf if checkpoints is None else max(checkpoints, 16))
         sizes = (2**16 if lanes == 1 else 2**19, 2**19)
         self.lengths = [max(int(min(longest, max(size / record_bytes, 16))), 1) for size in sizes]
-        self.copied = [
-            i
-            for i, size in enumerate(self.headers.sizes)
-            if layout.differentiated and i >= len(TABLES) and not layout.needs[i]
-            if size * (members if layout.batched[i] else 1) <= _MOST_COPIED
-        ]
 
 
 _setup = lru_cache(maxsize=64)(_Setup)
@@ -103,9 +96,6 @@ class NativeRun:
         # The kernels read these through their addresses, so the run holds on to them.
         self._report = _ZEROS[torch.float64] * (_COLUMNS * members)
         self._numbers = array(_ZEROS[y0.dtype].typecode, numbers) if numbers else _ZEROS[y0.dtype]
-        for i in setup.copied:
-            copy = self._tensors[i] = cast(Tensor, self._tensors[i]).clone()
-            addresses[i] = copy.data_ptr()
         self._given = [self._numbers.buffer_info()[0], *self._headers.constants, *addresses]
 
     def _derivative_arrays(self, ys: Tensor, twins: Sequence[int]) -> bytes:

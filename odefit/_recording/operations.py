@@ -38,7 +38,7 @@ COMPILED = PRODUCTS | names(
     trace index_add detach data sample"""
 )
 # These are pure unless their flag `training` is set.
-TRAINING = names("batch_norm dropout dropout1d dropout2d dropout3d alpha_dropout rrelu")
+TRAINING = names("batch_norm dropout dropout1d dropout2d dropout3d alpha_dropout")
 
 _KINDS = {
     Kind.METADATA: names(

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.utils import parametrize
 from torch.overrides import TorchFunctionMode
 
 from .field import Field, Leaves, Model, intern, point, record, watch
@@ -24,6 +25,7 @@ from .operations import describe
 
 _MOST_KEPT = 2**16  # elements of a tensor that f makes from Python numbers, which the script has to keep
 _LEAST_PATIENCE, _MOST_PATIENCE = 2, 1024
+_MARK = "_odefit_placeholder"  # an attribute of those that f may have kept
 _TENSORS = (Tensor, torch.nn.Parameter)
 _CONSTANTS = frozenset({*PLAIN, torch.Size, range})
 _UNANSWERABLE = frozenset({"repr", "format", "hash", "grad_fn", "is_leaf"})
@@ -31,8 +33,11 @@ _saving_hooks = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", 
 
 
 def _must_record() -> bool:
-    """Inference mode hides work from autograd. Activation checkpointing needs two runs to save the same tensors."""
-    return bool(torch.is_inference_mode_enabled() or _saving_hooks(False))
+    return bool(
+        torch.is_inference_mode_enabled()  # hides work from autograd
+        or _saving_hooks(False)  # activation checkpointing needs two runs to save the same tensors
+        or getattr(parametrize, "_cache_enabled", True)  # would keep placeholders
+    )
 
 
 class _Departure(BaseException):
@@ -81,7 +86,7 @@ class _Reader(TorchFunctionMode):
         if kind is slice:
             return [kind, *map(self.form, (value.start, value.stop, value.step))]
         if kind is dict:
-            return {key: self.form(item) for key, item in value.items()}
+            return [kind, *map(self.form, value.items())]
         if isinstance(value, np.number | np.bool_):
             return kind, value.tobytes()
         self.faithful = False
@@ -120,7 +125,7 @@ class _Writer(_Reader):
         if id(value) not in self.numbers:
             with torch._C.DisableTorchFunction():
                 blank = value.new_full((), math.nan if value.is_floating_point() else 0)
-                self.placeholders.append(blank.expand(value.shape).detach().requires_grad_(value.requires_grad))
+                self.placeholders.append(blank.expand(value.shape).detach().requires_grad_(blank.is_floating_point()))
             self.originals.append(value)
             self.numbers[id(value)] = len(self.originals)
         self.faithful &= self.numbers[id(value)] > 0
@@ -187,14 +192,15 @@ class Script:
         try:
             with prompter:
                 result = model(placeholders[0], placeholders[1], placeholders[2 : 2 + len(leaves)])
+            same = prompter.form(result) == self._result and next(prompter.lines, None) is _END
+            del result
         except (_Departure, Exception):  # a recording will meet the error too, and explain it
-            return None
-        same = prompter.form(result) == self._result and next(prompter.lines, None) is _END
-        del result
+            same = False
         # A new autograd node is work that went past the prompter.
-        if not (same and prompter.faithful and next_node() == first_node):
-            return None
-        if sum(map(sys.getrefcount, placeholders)) != references:
+        same = same and prompter.faithful and next_node() == first_node
+        if not same or sum(map(sys.getrefcount, placeholders)) != references:
+            for placeholder in placeholders:
+                setattr(placeholder, _MARK, True)
             return None
         captured, old = prompter.captured, self._field
         for source in self._sources:
@@ -223,13 +229,15 @@ def _write(recorded: Field, time: float, state: Tensor, leaves: Leaves) -> Scrip
         return None
     if intern(recorder, template) is not recorded.tape:
         return None
-    if any(x.numel() > _MOST_KEPT for x in inputs[len(leaves) :] if id(x) not in writer.numbers):
+    # A captured tensor that is new in each call may come from the parameters by a way that no mode sees.
+    others = zip(inputs[len(leaves) :], recorded.inputs[len(leaves) :], strict=True)
+    if not all(x is old if id(x) in writer.numbers else x.numel() <= _MOST_KEPT for x, old in others):
         return None
     bare = replace(recorded, model=_nothing, inputs=[], recorder=recorder)
     script, handed = Script(writer, result, bare, inputs), list(map(weakref.ref, writer.originals))
     recorder.release()
     writer.originals.clear()
-    del result, aliases, inputs
+    del result, aliases, inputs, others
     return script if writer.faithful and not any(tensor() is not None for tensor in handed) else None
 
 
@@ -264,6 +272,11 @@ def recognise_or_record(
     if script is not None and (found := script.follow(model, leaves)):
         return found, script
     found = record(model, code, time, state, leaves, **options)
+    if any(hasattr(x, _MARK) for x in found.inputs):
+        raise RuntimeError(
+            "f has begun to keep a tensor from one call for the next, and what it kept is a placeholder from a check "
+            "of f. Clear that cache, and compute the tensor outside f."
+        )
     if script is not None and not script.holds:
         habit.script, habit.patience = None, max(habit.patience - script.uses + 1, _LEAST_PATIENCE)
     habit.streak = habit.streak + 1 if habit.last == (found.tape, found.numbers) else 1

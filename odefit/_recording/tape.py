@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .operations import describe
+from .operations import CASTS, describe
 from .zeros import GUARDS
 
 # What a slot's value depends on.
@@ -98,6 +98,16 @@ class Tape:
                 for slot in self.overwritten.intersection(outputs):
                     values[slot] = lift.new_empty(values[slot].shape, dtype=values[slot].dtype).copy_(values[slot])
         return values
+
+    def rounding(self) -> float:
+        """The relative rounding error of f: that of the state's dtype, unless f casts the state to a coarser one."""
+        dtypes = [self.slots[Y_SLOT].dtype]
+        for call in self.calls:
+            if call.outputs and describe(call.function).name in CASTS:
+                given, result = self.slots[call.args[0]], self.slots[call.outputs[0]]
+                if given.depends & STATE and given.dtype == dtypes[0]:
+                    dtypes.append(result.dtype)
+        return max(torch.finfo(dtype).eps for dtype in dtypes if dtype and dtype.is_floating_point)
 
     def needed_for(self, wanted: Iterable[int]) -> list[Call]:
         """The calls that the wanted slots depend on. Changes in place may reach any slot, so those keep all before."""

@@ -4,8 +4,8 @@ The backward pass is itself differentiable in its cotangent, which is how Jacobi
 it in anything else would be a second derivative, and raises.
 """
 
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, ExitStack
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -26,6 +26,13 @@ def without_autocast() -> AbstractContextManager[Any]:
         if torch.is_autocast_enabled(device):
             stack.enter_context(torch.autocast(device, enabled=False))
     return stack
+
+
+@contextmanager
+def _plain_modes() -> Iterator[None]:
+    """For derivatives. Under inference mode, those that autograd finds would silently be zero."""
+    with torch.inference_mode(False), torch.no_grad(), without_autocast():
+        yield
 
 
 def attach(run: Derivatives, ys: Tensor, tensors: Sequence[Tensor | None]) -> Tensor:
@@ -63,9 +70,9 @@ class _Solve(Function):
         if not _keeps_graph():
             ctx.run = None
         if not torch.is_grad_enabled():
-            if not torch._C._is_any_autocast_enabled():
+            if not (torch._C._is_any_autocast_enabled() or torch.is_inference_mode_enabled()):
                 return None, None, *run.vjp(cotangent, needs)
-            with without_autocast():
+            with _plain_modes():
                 return None, None, *run.vjp(cotangent, needs)
         needed = [x for x, need in zip(tensors, needs, strict=True) if need]
         parts = iter(_Pullback.apply(run, needs, cotangent, _FirstOrder.apply(*needed)))  # type: ignore[no-untyped-call]
@@ -81,14 +88,15 @@ class _Pullback(Function):
     def forward(ctx: Any, run: Derivatives, needs: Sequence[bool], cotangent: Tensor, tripwire: Tensor) -> Any:
         ctx.run, ctx.needs, ctx.tripwire = run, needs, tripwire
         ctx.set_materialize_grads(False)
-        return tuple(part for part in run.vjp(cotangent, needs) if part is not None)
+        with _plain_modes():
+            return tuple(part for part in run.vjp(cotangent, needs) if part is not None)
 
     @staticmethod
     def backward(ctx: Any, *tangents: Tensor | None) -> Any:
         change = None
         if ctx.needs_input_grad[2]:
             given = iter(tangents)
-            with torch.no_grad():
+            with _plain_modes():
                 [change] = ctx.run.jvp([[next(given) if need else None for need in ctx.needs]], ctx.needs)
             if torch.is_grad_enabled():
                 change = change + _FirstOrder.apply(ctx.tripwire, *(x for x in tangents if x is not None))  # type: ignore[no-untyped-call]

@@ -53,7 +53,7 @@ def events_for(start: Start, timeline: Timeline, breakpoints: Any, doses: Sequen
     schedules = [(dose.time, dose.amount, dose.index, dose.duration) for dose in doses]
     switches = find_switches(tape)
     values = _fingerprint([breakpoints, schedules, [field.inputs[i] for i in switches.inputs + switches.scan_inputs]])
-    key = values, tape, timeline, adaptive, y0.device, *field.numbers
+    key = values, tape, timeline, adaptive, y0.device, field.member, *field.numbers
     if kept := _kept.get(key):
         if kept.tape is not tape and kept.tape is not None:
             field = replace(field, tape=kept.tape, inputs=field.inputs + kept.inputs, batched=kept.tape.batched)

@@ -6,6 +6,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from .._eager.bundles import bundle_length
 from .._eager.run import EagerRun
@@ -27,6 +28,7 @@ from .options import Options
 _NETWORK_LAYERS = ("conv", "batch_norm", "group_norm", "instance_norm", "layer_norm")
 # Arithmetic operations for each torch call of f, up to which compiled code is the faster (benchmarks/crossovers.py).
 _NATIVE_WORK_PER_CALL = 150_000
+_MOST_COPIED = 2**16  # elements of a constant
 
 
 _REMEDIES: dict[str | tuple[str, ...], str] = {
@@ -101,6 +103,8 @@ def _report_obstacle(field: Field, device: torch.device, demanded: bool) -> None
 
 def run(task: Task, plan: Plan) -> tuple[Outcome, str]:
     """Solve, and attach the gradient. Also returns the name of the method that finished."""
+    if task.differentiated and task.field.tape is not None and plan.sensitivity != "backprop":
+        _copy_constants(task.field.inputs)
     outcome = _run_once(task, plan)
     if outcome.complete or not (stiff := outcome.having(Status.STIFF)):
         return outcome, task.method.name
@@ -113,6 +117,13 @@ def run(task: Task, plan: Plan) -> tuple[Outcome, str]:
         outcome = _redo(replace(task, limits=limits), plan, outcome, retreats)
     count = len(stiff) - len(retreats)
     return outcome, "+".join([task.method.name] * (count < len(outcome.report)) + [RODAS5P.name] * (count > 0))
+
+
+def _copy_constants(inputs: list[Tensor]) -> None:
+    """A buffer may be refilled before the backward pass reads it, and through NumPy autograd would not even notice."""
+    for i, x in enumerate(inputs):
+        if not x.requires_grad and x.numel() <= _MOST_COPIED:
+            inputs[i] = x.clone()
 
 
 def _redo(task: Task, plan: Plan, first: Outcome, chosen: list[int]) -> Outcome:

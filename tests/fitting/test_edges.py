@@ -153,3 +153,12 @@ def test_compare_warms_up_on_few_minibatches():
     calls = []
     odefit.compare(lambda p, x: calls.append(1) or (p - x) ** 2, 0.0, ["adam"], data=[1.0] * 100, max_iter=3)
     assert 104 <= len(calls) <= 110
+
+
+def test_a_gradient_hook_freezes_an_entry_for_least_squares_too():
+    net = torch.nn.Linear(2, 1, bias=False).double()
+    torch.nn.init.zeros_(net.weight)
+    net.weight.register_hook(lambda gradient: gradient * torch.tensor([1.0, 0.0]))
+    x = torch.eye(2).double().repeat(3, 1)
+    odefit.fit(lambda net: odefit.Residuals(net(x)[:, 0], torch.ones(6)), net, "lm")
+    assert net.weight[0].tolist() == pytest.approx([1.0, 0.0], abs=1e-6)

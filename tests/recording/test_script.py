@@ -8,6 +8,7 @@ import weakref
 import numpy as np
 import pytest
 import torch
+from torch.nn.utils import parametrize
 from torch.utils.checkpoint import DefaultDeviceType, checkpoint
 
 from odefit import Batched, Dose, OdefitWarning, Signal, SolveError, solve
@@ -296,3 +297,52 @@ def test_a_warning_comes_every_time():
     for _ in range(5):
         with pytest.warns(OdefitWarning, match="beyond what"):
             rate(STYLES["operators"], 1.0, rtol=1e-17)
+
+
+def test_keywords_in_another_order():
+    low, high = double(0.5), double(2.0)
+
+    def clamped(**limits):
+        return rate(lambda t, y: -torch.clamp(y / y, **limits) * y)
+
+    for _ in range(4):
+        clamped(min=low, max=high)
+    close(clamped(max=high, min=low), 1.0)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("from_the_start", [True, False])
+def test_a_constant_that_torchscript_makes_from_a_parameter(from_the_start):
+    scripted, constant = torch.jit.trace(lambda k: 2 * k, double(1.0)), double(1.0)
+    twice = scripted if from_the_start else lambda k: constant
+
+    def f(t, y, k):
+        return -twice(k) * y
+
+    settle(f, 0.5)
+    twice = scripted
+    close(rate(f, 0.25), 0.5)
+
+
+def test_cached_parametrizations():
+    net = torch.nn.Linear(1, 1, bias=False).double()
+    parametrize.register_parametrization(net, "weight", torch.nn.Softplus())
+    f = lambda t, y: -net(y)  # noqa: E731
+    settle(f)
+    with parametrize.cached():
+        close(rate(f, engine="torch"), net.weight.item())
+
+
+def test_a_placeholder_that_returns_from_a_cache_is_an_error():
+    cache, caches = {}, False
+
+    def f(t, y, k):
+        square = cache["square"] if cache else k * k
+        if caches:
+            cache["square"] = square
+        return -square * y
+
+    settle(f, 0.5)
+    caches = True
+    with pytest.raises(RuntimeError, match="Clear that cache"):
+        rate(f, 0.5)

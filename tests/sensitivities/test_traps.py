@@ -147,3 +147,21 @@ def test_a_parameter_changed_before_the_backward_pass_is_an_error(engine):
         k += 1
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         end.backward()
+
+
+@each_mode(DISCRETE + CONTINUOUS)
+def test_a_backward_pass_under_inference_mode(mode):
+    k = leaf(0.5)
+    end = solve(lambda t, y, k: -k * y, 1.0, [0, 3], k, **mode).ys[-1]
+    with torch.inference_mode():
+        close(gradient(end, k), -3 * math.exp(-1.5), rtol=1e-5)
+
+
+@each_engine
+def test_a_float32_part_of_a_float64_model_costs_no_more_steps(engine):
+    k = torch.tensor(0.5, requires_grad=True)
+    f = lambda t, y: -k * y.float()  # noqa: E731
+    solution = solve(f, torch.ones(1).double(), [0, 2], engine=engine)
+    with torch.no_grad():
+        assert solution.stats.steps <= 2 * solve(f, torch.ones(1).double(), [0, 2], engine=engine).stats.steps
+    close(gradient(solution.ys[-1, 0], k), -2 * math.exp(-1), rtol=1e-5)

@@ -126,3 +126,16 @@ def test_bad_ensembles_are_named():
         solve(decay, Batched([[1.0], [1.0, 2.0]]), [0, 1], 1.0)
     with pytest.raises(ValueError, match="ts of member 1 is not sorted"):
         solve(decay, 1.0, Batched([[0, 1, 2], [0, 2, 1]]), 1.0)
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [torch.nn.Conv1d(2, 2, 3, padding=1), torch.nn.BatchNorm1d(2).eval(), torch.nn.RReLU().eval()],
+    ids=["conv", "norm", "rrelu"],
+)
+def test_layers_that_vmap_lays_out_anew_or_lacks(layer):
+    f = lambda t, y: -layer(y.view(2, 2, 3)).view(-1)  # noqa: E731
+    starts = torch.linspace(0.1, 1, 24).view(2, 12)
+    with torch.no_grad():
+        alone = torch.stack([solve(f, y0, [0, 1], engine="torch").ys for y0 in starts])
+        close(solve(f, Batched(starts), [0, 1], engine="torch").ys, alone, rtol=1e-3, atol=1e-4)

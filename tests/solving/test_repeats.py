@@ -58,6 +58,22 @@ def test_signals_and_switches_that_change(engine):
     close([found[0], found[1:].sum()], [-2.0, 2.75])
 
 
+def test_members_that_are_solved_one_by_one_keep_their_own_signals():
+    signal = Signal([0.0, 4.0], Batched(double([[1, 1], [2, 2], [3, 3]])))
+    f = lambda t, y, weight: [signal(t) * (1 if weight > 50 else 2)]  # noqa: E731
+    close(total(f, Batched([60.0, 70.0, 40.0]), engine="torch"), [4.0, 8.0, 24.0])
+
+
+@each_engine
+@pytest.mark.parametrize("by_numpy", [True, False])
+def test_one_buffer_for_several_solves(by_numpy, engine):
+    inflow, k, loss = double([0.0]), leaf(1.0), 0
+    for value in (1.0, 2.0):
+        (inflow.numpy() if by_numpy else inflow)[:] = value
+        loss = loss + total(lambda t, y, k: k * inflow * t.cos(), k, engine=engine)
+    close(gradient(loss, k), 3 * math.sin(4))
+
+
 def test_a_dose_that_starts_to_need_a_gradient():
     amount = double(2.0)
     with torch.inference_mode():
