@@ -7,7 +7,7 @@ demo: .venv-plot/ready
 	.venv-plot/bin/python examples/lynx_hare.py
 
 test: .venv-dev/ready
-	.venv-dev/bin/python -m pytest
+	.venv-dev/bin/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
 lint: .venv-dev/ready
 	.venv-dev/bin/ruff check .

@@ -60,7 +60,7 @@ def assert_same(found, expected):
         {"callback": lambda state: state.iteration == 5},
         *({"fail_at": call, "error": KeyboardInterrupt} for call in (4, 10, 17)),
     ],
-    ids=str,
+    ids="-".join,
 )
 def test_continues_with_stage_batch_and_random_state(ending, own_generator, tmp_path):
     expected, whole = train(None, own_generator=own_generator)
