@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from operator import attrgetter
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -21,11 +20,11 @@ ORIGIN, DIRECTION, END, LAST_SEGMENT, FIRST_KNOT = range(5)
 # Columns of the event table: the times between which f is evaluated, and the segment's own number. After these come
 # the coefficients of signals, then the infusion rates, if there are any.
 EARLIEST, LATEST, POSITION = range(3)
+FIRST_INPUT = 4  # the position of the field's first input in `Task.tensors`
 # The columns of a report that count accepted steps, rejected steps and evaluations.
 COUNTS = slice(Progress._fields.index("steps"), Progress._fields.index("evaluations") + 1)
 # The memory that stored steps may take before an adjoint turns to checkpoints by itself.
 STORAGE_BYTES = 256 * 2**20
-_REQUIRES_GRAD = attrgetter("requires_grad")
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,9 +78,7 @@ class Task:
 
     @property
     def needs_gradient(self) -> bool:
-        return True in map(_REQUIRES_GRAD, self.field.inputs) or any(
-            x.requires_grad for x in self.tensors if x is not None
-        )
+        return any(x.requires_grad for x in self.tensors if x is not None)
 
     @property
     def shadowed(self) -> bool:
@@ -96,7 +93,7 @@ class Task:
         """The same task for some of the members."""
         y0, clock, table, jumps = (
             x[members.to(x.device)] if x is not None and varies else x
-            for x, varies in zip(self.tensors[:4], self.batched, strict=False)
+            for x, varies in zip(self.tensors[:FIRST_INPUT], self.batched, strict=False)
         )
         parts: dict[str, Any] = {"y0": y0, "clock": clock, "table": table, "jumps": jumps}
         return replace(self, field=self.field.select(members), members=len(members), **parts)

@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 
 from .._recording.ledger import next_node
+from .._task import FIRST_INPUT
 from .outputs import dense_output
 from .stepper import Carry, Round, Sources, Stepper
 
 # Tangents and cotangents are kept by key: a position in `Task.tensors`, or one of these. A missing one is zero.
 Y, SLOPE, OUTPUTS = -1, -2, -3
 Parts = dict[int, Tensor]
-FIRST_INPUT = 4  # the position of the field's first input
 
 
 def add_to(sums: Parts, parts: Iterable[tuple[int, Tensor]]) -> Parts:
@@ -45,11 +45,11 @@ class RoundGraph:
 
     def pull(self, cotangents: Parts) -> Parts:
         """The gradients of the carry before and of the task's tensors. This frees the graph."""
-        return _gradients(self._seeds(cotangents), self._leaves)
+        return keyed_gradients(self._seeds(cotangents), self._leaves)
 
     def pull_to_carry(self, cotangents: Parts) -> Parts:
         """The gradients of the carry alone. This keeps the graph."""
-        return _gradients(self._seeds(cotangents), self._leaves[:2], retain=True)
+        return keyed_gradients(self._seeds(cotangents), self._leaves[:2], retain=True)
 
     def _seeds(self, cotangents: Parts) -> list[tuple[Tensor, Tensor]]:
         return [(end, cotangents[key]) for key, end in self._ends.items() if key in cotangents]
@@ -59,14 +59,14 @@ class RoundGraph:
         """Cotangents of one, and their gradients. Those are linear in them, with the transposed Jacobian as slope."""
         ones = {key: torch.ones_like(end, requires_grad=True) for key, end in self._ends.items()}
         with torch.enable_grad():
-            return ones, _gradients(self._seeds(ones), self._leaves, retain=True, differentiable=True)
+            return ones, keyed_gradients(self._seeds(ones), self._leaves, retain=True, differentiable=True)
 
     def _pushed_seeds(self, tangents: Parts) -> list[tuple[Tensor, Tensor]]:
         return [(part, tangents[key].to(part)) for key, part in self._pullback[1].items() if key in tangents]
 
     def push(self, tangents: Parts) -> Parts:
         """The tangents of the carry after and of the outputs."""
-        pushed = _gradients(self._pushed_seeds(tangents), list(self._pullback[0].items()), retain=True)
+        pushed = keyed_gradients(self._pushed_seeds(tangents), list(self._pullback[0].items()), retain=True)
         return {key: pushed[key] if key in pushed else torch.zeros_like(end) for key, end in self._ends.items()}
 
     def is_inconsistent(self, tangents: Parts, pushed: Parts) -> Tensor:
@@ -76,7 +76,7 @@ class RoundGraph:
         return torch.gt(terms.sum().abs(), torch.finfo(terms.dtype).eps ** 0.5 * terms.abs().sum())
 
 
-def _gradients(
+def keyed_gradients(
     seeds: Sequence[tuple[Tensor, Tensor]],
     leaves: Sequence[tuple[int, Tensor]],
     retain: bool = False,

@@ -80,6 +80,11 @@ def _dense_weights(method: Method, fraction: float) -> tuple[list[float], list[f
     return value, derivative
 
 
+def curve_of(method: Method, system: System, stages: Sequence[Vector]) -> list[Vector]:
+    """The chord and the bends of a step's dense output."""
+    return [system.blend(weights, stages) for weights in (method.b, *method.bends)]
+
+
 def mean_slope(fraction: Scalar, chord: Vector, bends: Sequence[Vector]) -> Vector:
     """The dense output's mean slope over the first `fraction` of a step. It is linear in `chord` and `bends`."""
     if not bends:

@@ -4,22 +4,22 @@ import contextlib
 from collections.abc import Iterator, Sequence
 
 from .._methods.control import Progress
-from .._methods.steps import take_step
-from .._task import FIRST_KNOT, ORIGIN
+from .._methods.steps import curve_of, take_step
+from .._task import FIRST_INPUT, FIRST_KNOT, ORIGIN
 from . import graph as g
 from .derivatives import jvp, vjp
 from .graph import F64, Node, Operand
 from .kernel import Compiled
 from .lowering import Lowered
-from .model import Shape, curve_of, interpolate
+from .model import Shape, interpolate
 from .sweep import Sweep
 
 
 class _DerivativeSweep(Sweep):
     def __init__(self, lowered: Lowered, shape: Shape, needs: Sequence[bool]) -> None:
         """`needs` follows `Task.tensors`."""
-        super().__init__(lowered, shape, needs[4:])
-        _, self.timed, self.tabled, self.dosed = needs[:4]
+        super().__init__(lowered, shape, needs[FIRST_INPUT:])
+        _, self.timed, self.tabled, self.dosed = needs[:FIRST_INPUT]
         k, record, span = self.k, self.record, self.span
         self.written, self.output, self.time, self.pace = (k.variable() for _ in range(4))
         # The steps between a member's last output and its failure have no effect, and may have infinite slopes.

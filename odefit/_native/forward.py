@@ -6,12 +6,13 @@ from typing import Any, TypeVar
 from .._methods import control, shadow, steps
 from .._methods.control import Limits, Progress, Status, Trial
 from .._methods.shadow import Path, Precision, Shadow
+from .._methods.steps import curve_of
 from .._task import FIRST_KNOT, LAST_SEGMENT
 from . import graph as g
 from .graph import F64, Node
 from .kernel import Compiled
 from .lowering import Lowered
-from .model import Shape, System, curve_of, interpolate
+from .model import Shape, System, interpolate
 from .sweep import Sweep
 
 Scalars = TypeVar("Scalars", Progress, Shadow)

@@ -11,7 +11,7 @@ from .._methods.control import Limits
 from .._methods.shadow import Precision, pattern
 from .._methods.tableaus import Method
 from .._recording.tape import Y_SLOT, Tape
-from .._task import Tolerances
+from .._task import FIRST_INPUT, Tolerances
 
 # The first of `Task.tensors`, whose sizes a kernel learns from its settings. The field's inputs come after them.
 TABLES = ("y0", "clock", "table", "jumps")
@@ -59,7 +59,7 @@ class Headers:
         n, *inputs = (math.prod(tape.slots[slot].shape) for slot in (Y_SLOT, *tape.inputs))
         (segments, columns), dtype = layout.table or (0, 0), tape.slots[Y_SLOT].dtype or torch.float64
         tables = [n, layout.clock_columns, segments * columns, segments * n]
-        self.sizes = [*tables, *inputs]  # of one member's part of each of `Task.tensors`
+        self.state_size = n
         shared = (
             *layout.limits,
             *Precision.of(method, tolerances.rtol, tape.rounding()),
@@ -73,7 +73,7 @@ class Headers:
             for job, first in enumerate(range(0, members, job_size))
         ]
         # The shadow's direction for the state, then for the inputs, and one number in case there are none.
-        directions = [np.repeat([True, *needs[4:]], [n, *inputs]) * pattern(n + sum(inputs)), [0.0]]
+        directions = [np.repeat([True, *needs[FIRST_INPUT:]], [n, *inputs]) * pattern(n + sum(inputs)), [0.0]]
         floors = [np.broadcast_to(x, n) for x in (tolerances.atol, tolerances.floor)]
         self._constants = [torch.from_numpy(np.concatenate(parts)).to(dtype) for parts in (floors, directions)]
         self.constants = [x.data_ptr() for x in self._constants]

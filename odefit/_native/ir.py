@@ -227,7 +227,7 @@ class Code:
         kind = vector(dtype, width)
         return self.let(f"select <{width} x i1> {mask}, {kind} {yes}, {kind} {no}")
 
-    # Processors' own gathers and scatters are slower than these single moves, and LLVM's stand-ins branch on each lane.
+    # Single moves, because LLVM's gathers and scatters branch on each lane where the processor lacks them.
 
     def rows(self, base: str, offsets: str, kind: str, dtype: str) -> list[str]:
         """For each lane, an address in an array of `dtype`. The offsets are whole numbers of the floating `kind`."""

@@ -137,11 +137,6 @@ class Span(NamedTuple):
         return 1 / g.where(self.stop > self.start, self.stop - self.start, 1.0)
 
 
-def curve_of(method: Method, system: System, stages: Sequence[Node]) -> list[Node]:
-    """The chord and the bends of a step's dense output."""
-    return [system.blend(weights, stages) for weights in (method.b, *method.bends)]
-
-
 def interpolate(span: Span, pace: Node, time: Node, y: Node, curve: Sequence[Node]) -> Node:
     """`pace` is the span's, which is best found once for all outputs of a step."""
     elapsed = time - span.start

@@ -1,4 +1,4 @@
-"""Decides whether a task can and should be compiled, and keeps its kernels."""
+"""Measures and lowers a tape, and keeps its kernels."""
 
 import math
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ from .lowering import Lowered, Unsupported, lower
 from .model import Shape
 
 LANES = 8
-MOST_CALLS = 20_000  # a longer tape would take minutes to compile
+MOST_CALLS = 20_000  # each takes about a millisecond to compile
 _MOST_ELEMENTS = 2**22  # in one tensor; lowering mirrors each
 _MOST_PROGRAMS, _MOST_DERIVATIVES = 64, 8
 

@@ -118,7 +118,7 @@ class NativeRun:
 
     def forward(self, keep: bool) -> Outcome:
         task, kernel, report, members = self.task, self._forward, self._report, self.task.members or 1
-        ys, size = task.y0.new_empty(self._setup.output_shape), self._headers.sizes[0]
+        ys, size = task.y0.new_empty(self._setup.output_shape), self._headers.state_size
         ends = _ZEROS[ys.dtype] * (members * size)
         written = ys.data_ptr(), report.buffer_info()[0], ends.buffer_info()[0]
         arrays = self._headers.pack(*written, *self._given, *self._headers.no_twins)

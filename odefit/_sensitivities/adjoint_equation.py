@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from .._eager.evaluation import Evaluator, Slope
+from .._eager.graphs import add_to, keyed_gradients
 from .._eager.stepper import Stepper
 from .._eager.system import System, moved
 from .._methods.steps import mean_slope
@@ -86,7 +87,9 @@ class AdjointField(Evaluator):
             system = System(forward, inputs, batched, None if forward.task.table is None else row[..., curve_end:])
             slope = direction * system(origin + direction * t, y)
         leaves = [(_STATE, y), *((i, inputs[i]) for i in self._needed), *forward.bypassed([slope], first_node)]
-        parts = [part.reshape(*z.shape[:-1], -1).to(z) for part in _pull(slope, -z[..., :size], leaves)]
+        sums = {key: torch.zeros_like(leaf) for key, leaf in leaves}
+        add_to(sums, keyed_gradients([(slope, -z[..., :size])], leaves).items())
+        parts = [part.reshape(*z.shape[:-1], -1).to(z) for part in sums.values()]
         if not self._curve_columns:
             parts += [slope.detach(), torch.zeros_like(z[..., :1])]
         return torch.cat(parts, dim=-1)
@@ -98,16 +101,6 @@ class AdjointField(Evaluator):
                 inputs[i], batched[i] = inputs[i].expand(len(z), *inputs[i].shape), True
             inputs[i].requires_grad_()
         return inputs, batched
-
-
-def _pull(result: Tensor, cotangent: Tensor, leaves: Sequence[tuple[int, Tensor]]) -> list[Tensor]:
-    """A gradient for each key, summed over its leaves."""
-    sums = {key: torch.zeros_like(leaf) for key, leaf in leaves}
-    if result.requires_grad:
-        found = torch.autograd.grad(result, [leaf for _, leaf in leaves], cotangent, materialize_grads=True)
-        for (key, _), part in zip(leaves, found, strict=True):
-            sums[key] = sums[key] + part
-    return list(sums.values())
 
 
 class BackwardStepper(Stepper):

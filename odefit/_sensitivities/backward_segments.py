@@ -13,6 +13,7 @@ from torch import Tensor
 from .._eager.run import EagerRun
 from .._eager.stepper import Indices, Move
 from .._eager.system import moved
+from .._methods.steps import curve_of
 from .._task import DIRECTION, END, FIRST_KNOT, LAST_SEGMENT, ORIGIN, Task
 
 Array = NDArray[np.float64]
@@ -40,8 +41,7 @@ def forward_steps(run: EagerRun) -> Pieces:
     for move, start, step in run.accepted_steps():
         move = Move._make(map(np.atleast_1d, move))
         sizes = np.where(move.stop > move.start, move.stop - move.start, 1.0)
-        chord_and_bends = [start.system.blend(weights, step.stages) for weights in (method.b, *method.bends)]
-        columns = [moved(torch.from_numpy(sizes), start.y), start.y, *chord_and_bends]
+        columns = [moved(torch.from_numpy(sizes), start.y), start.y, *curve_of(method, start.system, step.stages)]
         found.append((move, counts[move.members], torch.cat([x.reshape(len(sizes), -1) for x in columns], dim=1)))
         counts[move.members] += 1
     shape = len(counts), max(counts.max(), 1)

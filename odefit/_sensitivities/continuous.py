@@ -15,13 +15,13 @@ from torch import Tensor
 
 from .._eager.evaluation import REMEDY, changed, evaluator_for
 from .._eager.forward import integrate
-from .._eager.graphs import FIRST_INPUT, gradient_like
+from .._eager.graphs import gradient_like
 from .._eager.run import EagerRun
 from .._eager.stepper import Indices, Move, Stepper
 from .._eager.system import moved
 from .._errors import SolveError
 from .._methods.control import Status
-from .._task import DIRECTION, FIRST_KNOT, ORIGIN, Outcome, Run, Task, Tolerances
+from .._task import DIRECTION, FIRST_INPUT, FIRST_KNOT, ORIGIN, Outcome, Run, Task, Tolerances
 from .adjoint_equation import AdjointField, BackwardStepper, Reset, backsolved, drift_of, jump_rows, table_rows
 from .backward_segments import Array, Pieces, backward_segments, forward_segments, forward_steps
 

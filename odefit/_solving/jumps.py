@@ -74,9 +74,7 @@ def _unknown_switches(tape: Tape) -> list[int]:
 def _moving_switches(field: Field, tape: Tape) -> list[int]:
     """Those among them whose times the parameters may move."""
     unknown, depends = _unknown_switches(tape), field.recorder.depends
-    return unknown and [
-        i for i in unknown if any(depends[x] & (STATE | GRADIENT) for x in operand_slots(tape.calls[i]))
-    ]
+    return [i for i in unknown if any(depends[x] & (STATE | GRADIENT) for x in operand_slots(tape.calls[i]))]
 
 
 def warn_of_missed_jumps(start: Start, task: Task, plan: routing.Plan) -> None:

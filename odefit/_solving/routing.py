@@ -54,8 +54,9 @@ def choose(task: Task, options: Options) -> Plan:
         return plan
     if options.engine != "torch" and options.sensitivity != "backprop":
         _report_obstacle(field, device, options.engine == "native")
-    automatic = "adjoint" if options.checkpoints is not None or bundle_length(task) else "backprop"
-    return Plan("torch", automatic if options.sensitivity == "auto" else options.sensitivity)
+    if options.sensitivity != "auto":
+        return Plan("torch", options.sensitivity)
+    return Plan("torch", "adjoint" if options.checkpoints is not None or bundle_length(task) else "backprop")
 
 
 def _affordable(calls: int, demanded: bool) -> float:

@@ -73,6 +73,20 @@ def test_falls_back_with_one_warning_that_names_the_line(name):
         solve(f, [2.0], [0, 1], k, engine="native")
 
 
+def test_an_f_too_long_to_compile_takes_the_torch_engine():
+    def f(t, y):
+        for _ in range(20_001):
+            y = -y
+        return y
+
+    solve_once = partial(solve, f, [2.0], [0, 0.25], method="euler", dt=0.25)
+    solution = solve_once()
+    assert solution.stats.engine == "torch"
+    close(solution.ys[-1, 0], 1.5)
+    with pytest.raises(ValueError, match="f makes 20001 torch calls, and the limit is 20000"):
+        solve_once(engine="native")
+
+
 @pytest.mark.parametrize("sensitivity", ["adjoint", "forward", "interpolating", "backsolve"])
 @pytest.mark.parametrize("name", [name for name in FIELDS if name != "random"])
 def test_every_sensitivity_takes_any_f(name, sensitivity):
