@@ -11,47 +11,47 @@ from ._solving.solve import solve
 
 # All but the solver is imported when it is first used, which halves the cost of importing odefit.
 _LAZY = {
-    "Band": "_analysis.band",
+    "Band": "_inference.band",
     "Comparison": "_fitting.compare",
     "FitResult": "_fitting.result",
-    "Multistart": "_analysis.multistart",
+    "Multistart": "_search.multistart",
     "NeuralODE": "_neural",
     "Param": "_fitting.param",
-    "Problem": "_analysis.problem",
-    "Profile": "_analysis.profile",
+    "Problem": "_problem.problem",
+    "Profile": "_inference.profile",
     "Residuals": "_fitting.residuals",
     "Status": "optimizers._optimizer",
-    "ToleranceCheck": "_analysis.tolerance",
-    "Uncertainty": "_analysis.uncertainty",
+    "ToleranceCheck": "_inference.tolerance",
+    "Uncertainty": "_inference.uncertainty",
     "callbacks": "callbacks",
-    "check_tolerance": "_analysis.tolerance",
+    "check_tolerance": "_inference.tolerance",
     "compare": "_fitting.compare",
     "compat": "compat",
     "fit": "_fitting.fit",
-    "fit_shooting": "_analysis.shooting",
+    "fit_shooting": "_search.shooting",
     "load": "_fitting.result",
-    "multistart": "_analysis.multistart",
+    "multistart": "_search.multistart",
     "optimizers": "optimizers",
-    "profile": "_analysis.profile",
+    "profile": "_inference.profile",
     "sciml_train": "_fitting.fit",
-    "uncertainty": "_analysis.uncertainty",
+    "uncertainty": "_inference.uncertainty",
 }
 
 if _typing.TYPE_CHECKING:
     from . import callbacks, compat, optimizers
-    from ._analysis.band import Band
-    from ._analysis.multistart import Multistart, multistart
-    from ._analysis.problem import Problem
-    from ._analysis.profile import Profile, profile
-    from ._analysis.shooting import fit_shooting
-    from ._analysis.tolerance import ToleranceCheck, check_tolerance
-    from ._analysis.uncertainty import Uncertainty, uncertainty
     from ._fitting.compare import Comparison, compare
     from ._fitting.fit import fit, sciml_train
     from ._fitting.param import Param
     from ._fitting.residuals import Residuals
     from ._fitting.result import FitResult, load
+    from ._inference.band import Band
+    from ._inference.profile import Profile, profile
+    from ._inference.tolerance import ToleranceCheck, check_tolerance
+    from ._inference.uncertainty import Uncertainty, uncertainty
     from ._neural import NeuralODE
+    from ._problem.problem import Problem
+    from ._search.multistart import Multistart, multistart
+    from ._search.shooting import fit_shooting
     from .optimizers._optimizer import Status
 else:  # hidden from type checkers, which would otherwise accept any misspelt name
 

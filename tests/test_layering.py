@@ -5,7 +5,7 @@ from graphlib import TopologicalSorter
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
-FIT_SIDE = {"optimizers", "_fitting", "callbacks", "_analysis"}
+FIT_SIDE = {"optimizers", "_fitting", "callbacks", "_inference", "_problem", "_search", "_analysis"}
 
 
 def module_name(path):
@@ -40,7 +40,8 @@ def test_no_file_imports_itself_by_way_of_others():
 
 def test_no_part_imports_itself_by_way_of_others():
     order = list(TopologicalSorter(PARTS).static_order())
-    assert order.index("_methods") < order.index("_solving") < order.index("_analysis")
+    assert order.index("_methods") < order.index("_solving") < order.index("_inference")
+    assert order.index("_fitting") < order.index("_inference") < order.index("_problem") < order.index("_search")
 
 
 def test_the_solver_knows_nothing_of_fitting():

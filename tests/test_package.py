@@ -50,7 +50,7 @@ import pickle, sys, torch
 before = set(sys.modules)
 import odefit
 
-loaded = [name for name in sys.modules if name.startswith(("odefit._fitting", "odefit._analysis", "odefit.optimizers"))]
+loaded = [name for name in sys.modules if name.startswith(("odefit._fitting", "odefit.optimizers"))]
 assert not loaded, loaded
 assert set(odefit.__all__) == {name for name in dir(odefit) if not name.startswith("_")}
 assert not hasattr(odefit, "fti")

@@ -1,1 +1,0 @@
-"""From a fit to an answer that can be trusted: problems, global search and uncertainty."""

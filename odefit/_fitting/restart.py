@@ -1,0 +1,92 @@
+"""Fits that begin at a chosen point of the flat parameters."""
+
+import copy
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from ..optimizers._objective import Box
+from .fit import fit
+from .layout import Layout, Leaf
+from .objective import LossObjective
+from .param import Param
+from .trees import leaves
+
+
+class QuietObjective(LossObjective):
+    """For inner fits, which leave it to the user's own to warn of parameters that the loss does not use."""
+
+    checks_use = False
+
+
+def params_at(layout: Layout, x: Tensor) -> Any:
+    """What to pass to `fit` so that it starts at `x` with the same bounds and scales. Modules are set to `x`."""
+    layout.hold(x)
+    values = layout.named(x)
+
+    def start(leaf: Leaf) -> Any:
+        spec = leaf.spec
+        if leaf.parameter is not None:
+            return leaf.parameter
+        return Param(values[leaf], spec.lower, spec.upper, spec.scale, spec.fixed)
+
+    return layout.rebuild(start)
+
+
+def as_argument(params: Any, detach: bool = False) -> Any:
+    """`params` as `fit` would hand them to a loss.
+
+    Unless `detach`, those that hold a tensor or a Module and no `Param` pass as they are, and so keep their graph.
+    """
+    found = list(leaves(params))
+    has_param = any(isinstance(leaf, Param) for leaf in found)
+    if not (detach or has_param) and any(isinstance(leaf, Tensor | nn.Module) for leaf in found):
+        return params
+    try:
+        layout = Layout(params)
+    except (TypeError, ValueError):  # None, Batched or text: the model may know what to do with them
+        if has_param:
+            raise
+        return params
+    return layout.bind(layout.flatten([leaf.start for leaf in layout.free]), False)[0]
+
+
+def on_device(point: NDArray[np.float64], layout: Layout) -> Tensor:
+    """A host array in the parameters' dtype and place. A device without float64 never sees it."""
+    return torch.from_numpy(point).to(layout.dtype).to(layout.device)
+
+
+def flat_point(layout: Layout, values: dict[str, Tensor]) -> Tensor:
+    """The flat point at which the free leaves have these values, given by name."""
+    x = layout.flatten([values[leaf.name].to(leaf.start) for leaf in layout.free])
+    if layout.logarithmic is not None:
+        x = x.log().where(layout.logarithmic, x)
+    return x if layout.box is None else layout.box.clip(x)
+
+
+def box_of(layout: Layout) -> Box:
+    """The bounds on the flat point, infinite where there are none."""
+    far = layout.start.new_full(layout.start.shape, float("inf"))
+    return layout.box or Box(-far, far)
+
+
+def pinned(layout: Layout, x: Tensor, index: int) -> Layout:
+    """A layout that starts at `x` and holds one entry there. Unlike a `Param`, this can pin a Module's weight."""
+    box, moved = box_of(layout), copy.copy(layout)
+    lower, upper = box.lower.clone(), box.upper.clone()
+    lower[index] = upper[index] = x[index]
+    moved.start, moved.box = box.clip(x), Box(lower, upper)
+    return moved
+
+
+def check_fit_options(caller: str, options: dict[str, Any], refused: dict[str, str]) -> None:
+    """Raise for an option that `fit` does not know, or that is among `refused`, which gives the reasons."""
+    known = list(fit.__kwdefaults__ or {})
+    for name, value in options.items():
+        if name in refused and value is not None:
+            raise ValueError(f"{caller} takes no {name}, as {refused[name]}.")
+        if name not in known:
+            raise TypeError(f"{caller} got {name}=, which fit does not take. Its options are {known}.")

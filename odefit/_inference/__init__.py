@@ -1,0 +1,1 @@
+"""What a fit says about its parameters: standard errors, profiles, bands and the tolerance check."""

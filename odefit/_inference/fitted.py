@@ -1,0 +1,207 @@
+"""A loss around the point where a fit ended."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack
+from typing import Any, Self
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from .._errors import FitError, SolveError
+from .._fitting.backward import gradients
+from .._fitting.batches import Batches, check_data
+from .._fitting.jacobian import check_size, jacobian
+from .._fitting.layout import Layout
+from .._fitting.param import Param
+from .._fitting.residuals import Residuals, joined
+from .._fitting.restart import flat_point, on_device
+from .._fitting.result import FitResult
+from .._fitting.trees import leaves, map_leaves
+from .._randomness import Randomness
+
+Array = NDArray[np.float64]
+
+
+class Fitted:
+    """Evaluates a loss in natural units, on the host. As a context, it leaves Modules as it found them.
+
+    Attributes:
+        layout: The parameters with the fit's bounds and scales, starting at the result.
+        entries: Which entries of the layout's flat tensor can move. The arrays below have one number for each.
+        center: The result.
+        lower: The least values allowed.
+        upper: The greatest.
+        logarithmic: Which were fitted on a log scale.
+        eps: The rounding unit of the parameters or of the loss, whichever is coarser.
+    """
+
+    def __init__(self, loss: Callable[..., Any], result: FitResult, data: Iterable[Any] | None = None) -> None:
+        if not callable(loss):
+            raise TypeError(f"loss must be the function that was fitted, not {type(loss).__name__}.")
+        if not isinstance(result, FitResult):
+            raise TypeError(f"result must be a FitResult, such as fit's or multistart's .best, not {result!r:.60}.")
+        if data is not None:
+            check_data(data)
+        self.loss, self.result, self.data = loss, result, data
+        with torch.inference_mode(False):
+            self.layout = layout = Layout(_restore(result))
+            self._natural = layout.flatten([result._values[leaf.name].to(leaf.start) for leaf in layout.free])
+            layout.start = flat_point(layout, result._values)
+        lower, upper = (
+            host(layout.flatten([layout.bound(leaf, side) for leaf in layout.free])) for side in ("lower", "upper")
+        )
+        logarithmic = np.repeat([leaf.spec.scale == "log" for leaf in layout.free], layout.sizes)
+        self.entries = np.flatnonzero(lower < upper)
+        self.center, self.logarithmic = host(self._natural)[self.entries], logarithmic[self.entries]
+        self.lower = np.where(logarithmic, np.maximum(lower, 0.0), lower)[self.entries]
+        self.upper = upper[self.entries]
+        self.eps = layout.eps
+        self._randomness = Randomness.of_fit(layout.device, data)
+        self._random_state = self._randomness.get()
+        self._batches = None if data is None else Batches(data, self._randomness)
+
+    def __enter__(self) -> Self:
+        self._exit = ExitStack()
+        self._exit.enter_context(torch.inference_mode(False))
+        self._exit.enter_context(torch.enable_grad())
+        self._exit.enter_context(self.layout.preserved())
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._exit.close()
+
+    @property
+    def names(self) -> list[str]:
+        every = [leaf.entry(index) for leaf in self.layout.free for index in range(leaf.start.numel())]
+        return [every[index] for index in self.entries]
+
+    def allows(self, point: Array) -> bool:
+        return bool(((self.lower <= point) & (point <= self.upper) & ((point > 0) | ~self.logarithmic)).all())
+
+    def rounded(self, point: Array) -> Array:
+        """`point` as the loss will see it."""
+        return host(torch.from_numpy(point).to(self.layout.dtype))
+
+    def _flat(self, point: Array | None) -> Tensor:
+        values = host(self._natural)
+        values[self.entries] = self.center if point is None else point
+        return on_device(values, self.layout)
+
+    def argument(self) -> Any:
+        """The result, as the loss receives it."""
+        return self.layout.bind(self._flat(None), False)[0]
+
+    def structured(self, values: Array, of_fixed: Callable[[Tensor], Tensor]) -> dict[Any, Tensor]:
+        """A tensor for each leaf. `of_fixed` makes the entries of what was not fitted from their values."""
+        flat = host(of_fixed(self._natural))
+        flat[self.entries] = values
+        parts = self.layout.split(on_device(flat, self.layout))
+        return {
+            leaf: (parts[leaf.index] if leaf.index >= 0 else of_fixed(leaf.start)).clone()
+            for leaf in self.layout.leaves
+        }
+
+    def _outputs(self, argument: Any, loss: Callable[..., Any] | None) -> Iterator[Any]:
+        """The loss on each batch, with the same random numbers every time."""
+        with self._randomness.replaying(self._random_state):
+            for batch in [()] if self._batches is None else self._batches.sweep():
+                output = (loss or self.loss)(argument, *batch)
+                yield output[0] if isinstance(output, tuple) and output else output
+
+    def first_look(self) -> Residuals | float:
+        """The loss at the result. Raises if there is none."""
+        try:
+            outputs = [
+                each.detach() if hasattr(each, "detach") else each for each in self._outputs(self.argument(), None)
+            ]
+        except SolveError as error:
+            raise FitError(f"The loss cannot be evaluated at the result, as a solve failed: {error}") from error
+        total: Residuals | float
+        if all(isinstance(each, Residuals) for each in outputs):
+            total = joined(outputs)
+            value, dtype = total.value.item(), total.vector.dtype
+        elif all(isinstance(each, Tensor) and each.numel() == 1 and each.is_floating_point() for each in outputs):
+            total = value = sum(each.item() for each in outputs)
+            dtype = outputs[0].dtype
+        else:
+            raise TypeError(f"The loss must return odefit.Residuals or a scalar tensor, not {outputs[0]!r:.60}.")
+        if not math.isfinite(value):
+            raise FitError(f"The loss is {value} at the result. Pass the loss and the data that were fitted.")
+        self.eps = max(self.eps, torch.finfo(dtype).eps)
+        return total
+
+    def residuals(self, point: Array, loss: Callable[..., Any] | None = None) -> Array | None:
+        """None outside the bounds, and where the loss fails."""
+
+        def compute() -> Array:
+            outputs = list(self._outputs(self.layout.bind(self._flat(point), False)[0], loss))
+            if not all(isinstance(each, Residuals) for each in outputs):
+                return np.array([np.nan])  # a scalar is the loss's way to report a failure
+            return np.concatenate([host(each.vector) for each in outputs])
+
+        return self._attempt(point, compute)
+
+    def gradient(self, point: Array, loss: Callable[..., Any] | None = None) -> Array | None:
+        """The gradient of a scalar loss. None outside the bounds, and where the loss fails."""
+
+        def compute() -> Array:
+            argument, inputs = self.layout.bind(self._flat(point), True)
+            total = np.zeros(len(point))
+            for output in list(self._outputs(argument, loss)):
+                if not (isinstance(output, Tensor) and output.isfinite().all()):
+                    return np.array([np.nan])
+                total += host(self.layout.join(gradients(output.sum(), inputs)))[self.entries]
+            return total
+
+        return self._attempt(point, compute)
+
+    def _attempt(self, point: Array, compute: Callable[[], Array]) -> Array | None:
+        if not self.allows(point):
+            return None
+        try:
+            values = compute()
+        except (SolveError, ValueError):  # torch.distributions raise ValueError for a scale that is not positive
+            if np.array_equal(point, self.center):
+                raise
+            return None
+        return values if np.isfinite(values).all() else None
+
+    def linearize(self, loss: Callable[..., Any] | None = None) -> tuple[Array, Array]:
+        """The residuals `(m,)` at the result and their exact Jacobian `(m, n)`."""
+        argument, inputs = self.layout.bind(self._flat(None), True)
+        vector = torch.cat([each.vector for each in self._outputs(argument, loss)])
+        check_size(len(vector), self.layout.size, "Fix some parameters, or use fewer times.")
+        for by_rows in (False, True):
+            matrix = host(jacobian(self.layout, vector, inputs, by_rows))[:, self.entries]
+            if np.isfinite(matrix).all():
+                break
+        return host(vector), matrix
+
+
+def host(values: Tensor) -> Array:
+    """A float64 copy."""
+    return np.array(values.detach().cpu().numpy(), dtype=np.float64)
+
+
+def _restore(result: FitResult) -> Any:
+    """The `params` of the fit, with the result's values. Modules keep their own until a layout sets them."""
+    nodes = list(leaves(result._template))
+    if any(node is None for node in nodes):
+        raise ValueError(
+            "This result of fitting a Module came from a file, which does not hold the Module. Load its values with "
+            "module.load_state_dict(..., strict=False), and use fit(loss, params, max_iter=0) as the result."
+        )
+    uses = Counter(node for node in nodes if isinstance(node, str))
+    tied = {name: nn.Parameter(result._values[name].clone()) for name, count in uses.items() if count > 1}
+
+    def start(node: Any) -> Any:
+        if not isinstance(node, str) or node in tied:
+            return tied.get(node, node)
+        lower, upper, scale = result._ranges.get(node, (None, None, "linear"))
+        return Param(result._values[node], lower, upper, scale, node in result._fixed)
+
+    return map_leaves(start, result._template)

@@ -1,0 +1,144 @@
+"""The spectrum of a negative log-likelihood, from differences of its gradient."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .._errors import FitError, SolveError
+from .._fitting.layout import summarize
+from .fitted import Array, Fitted
+from .identifiability import AGREEMENT, Spectrum, assemble, probe_lengths, stencil
+from .tightening import tightened
+
+WEAK = 1e-2  # eigenvalues of the scaled Hessian below this are measured again, along the valley's floor
+SETTLING_STEPS = 8
+
+
+def likelihood_spectrum(fitted: Fitted) -> Spectrum:
+    loss: Callable[..., Any] | None = tightened(fitted.loss, 1e-3)  # differences magnify the solver's error
+    try:
+        gradient = fitted.gradient(fitted.center, loss)
+    except SolveError:
+        gradient, loss = fitted.gradient(fitted.center), None
+    if gradient is None:
+        raise FitError("The gradient is not finite at the result. Look for a root, power or log at zero in the loss.")
+    columns, errors = zip(*(_column(fitted, loss, gradient, index) for index in range(len(gradient))), strict=True)
+    hessian = np.array(columns)
+    idle = ~(np.array(errors) < 0.05)
+    on_bound = (fitted.center == fitted.lower) | (fitted.center == fitted.upper)
+    spectrum = _Valley(fitted, loss, gradient, hessian, idle, on_bound).spectrum()
+    for held in (on_bound & (hessian.diagonal() < 0), on_bound):  # a minimum on a bound need not be convex across it
+        if spectrum.saddle and (held & ~idle).any():
+            idle = idle | held
+            spectrum = _Valley(fitted, loss, gradient, hessian, idle, on_bound).spectrum()
+    spectrum.held = np.flatnonzero(idle & on_bound & (gradient != 0)).tolist()
+    if spectrum.held:
+        names = summarize([fitted.names[index] for index in spectrum.held])
+        spectrum.notes.append(
+            f"The loss does not curve up at the bound of {names}, which the other errors take as fixed."
+        )
+    return spectrum
+
+
+def _column(fitted: Fitted, loss: Callable[..., Any] | None, gradient: Array, index: int) -> tuple[Array, float]:
+    """A column of the Hessian at the step that suits it best, and the relative error of its diagonal entry."""
+    axis = np.eye(1, len(gradient), index)[0]
+    best, least = np.zeros_like(gradient), np.inf
+    for count, length in enumerate(probe_lengths(fitted, axis, np.inf)):
+        if least < fitted.eps**0.4 or (least < 1e-3 and count >= 4):
+            break
+        # A step that the parameter's dtype holds exactly.
+        length = abs(fitted.rounded(fitted.center + length * axis)[index] - fitted.center[index])
+        if not length or (points := stencil(fitted, length * axis)) is None:
+            continue
+        found = [fitted.gradient(fitted.center + multiple * length * axis, loss) for multiple, _ in points]
+        if any(each is None for each in found):
+            continue
+        slopes, multiples, weights = np.array(found), *np.array(points).T
+        column = weights @ slopes / length
+        # A parabola through the same points is less exact, and shows the error. Its misfit shows the noise.
+        nodes, values = np.append(multiples, 0.0), np.append(slopes[:, index], gradient[index]) - gradient[index]
+        parabola = np.polyfit(nodes, values, 2)
+        error = abs(parabola[1] - column[index] * length) + np.abs(np.polyval(parabola, nodes) - values).max()
+        if column[index] and (error := error / abs(column[index] * length)) < least:
+            best, least = column, error
+    return best, least
+
+
+class _Valley:
+    def __init__(
+        self,
+        fitted: Fitted,
+        loss: Callable[..., Any] | None,
+        gradient: Array,
+        hessian: Array,
+        idle: NDArray[np.bool_],
+        on_bound: NDArray[np.bool_],
+    ) -> None:
+        self.fitted, self.loss, self.idle, self.gradient = fitted, loss, idle, gradient
+        self.held = np.where(on_bound, gradient, 0.0)  # the bounds' share of the gradient
+        self.scale = np.where(idle, 1.0, np.sqrt(np.abs(hessian.diagonal())))
+        scaled = (hessian / self.scale / self.scale[:, None])[~idle][:, ~idle]
+        self.values, vectors = np.linalg.eigh(0.5 * (scaled + scaled.T))
+        self.axes = vectors.T
+        self.directions = np.zeros((len(self.values), len(idle)))
+        self.directions[:, ~idle] = self.axes / self.scale[~idle]
+
+    def spectrum(self) -> Spectrum:
+        values, real = self.values.copy(), np.ones(len(self.values), dtype=bool)
+        for k in np.flatnonzero(values < WEAK)[::-1]:
+            curvature = self._floor_curvature(k, real & (values > 3 * abs(values[k])))
+            real[k], values[k] = curvature is not None, curvature or values[k]
+        saddle = bool((real & (values < 0)).any())
+        real &= values > 0
+        strengths = np.sqrt(np.abs(values))
+        pull = -(self.directions @ (self.gradient - self.held)) / np.where(real, strengths, 1.0)
+        # An error e of the Hessian tilts a blind direction by e over the next eigenvalue, not over its root.
+        blur = np.maximum(np.abs(values), self.fitted.eps**0.6) / np.min(strengths[real], initial=1.0)
+        strengths = np.where(real, strengths, blur)
+        return replace(
+            assemble(self.scale, self.idle, self.axes, strengths, real, pull, self.fitted.eps), saddle=saddle
+        )
+
+    def _floor_curvature(self, k: int, stronger: NDArray[np.bool_]) -> float | None:
+        """The curvature along the floor of the valley, or None if it is not what the Hessian says.
+
+        A hair off the floor of a curved valley that is perfectly flat, the Hessian is not singular. So the stronger
+        directions are brought to their minimum before each slope is taken.
+        """
+        fitted, value, direction = self.fitted, self.values[k], self.directions[k]
+        if abs(value) < 10 * fitted.eps:
+            return None
+        direction = np.where(np.abs(direction * self.scale) > 1e-3 * abs(value), direction, 0.0)
+        tried = False
+        for length in probe_lengths(fitted, direction, 1 / np.sqrt(abs(value))):
+            if (points := stencil(fitted, length * direction)) is None:
+                continue
+            slopes = [self._settled_slope(multiple * length * direction, k, stronger, length) for multiple, _ in points]
+            if any(slope is None for slope in slopes):
+                continue
+            tried, (multiples, weights) = True, np.array(points).T
+            line = np.polyfit(multiples, np.array(slopes), 1)
+            scatter = np.abs(np.polyval(line, multiples) - np.array(slopes)).max()
+            if abs(line[0] / length - value) + 4 * scatter / length <= AGREEMENT * abs(value):
+                return float(weights @ np.array(slopes) / length if scatter < 1e-4 * abs(line[0]) else value)
+        return None if tried or abs(value) < fitted.eps**0.25 else float(value)
+
+    def _settled_slope(self, step: Array, k: int, stronger: NDArray[np.bool_], length: float) -> float | None:
+        point, previous = self.fitted.center + step, np.inf
+        for _ in range(SETTLING_STEPS):
+            gradient = self.fitted.gradient(point, self.loss)
+            if gradient is None:
+                return None
+            slopes = self.directions @ (gradient - self.held)
+            unsettled = np.abs(slopes[stronger]).max(initial=0.0)
+            if unsettled > 1e3 * previous:
+                return None
+            if unsettled <= 1e-3 * abs(self.values[k]) * length or unsettled > 0.5 * previous:
+                break
+            newton = (slopes[stronger] / self.values[stronger]) @ self.directions[stronger]
+            point, previous = np.clip(point - newton, self.fitted.lower, self.fitted.upper), float(unsettled)
+        return float(slopes[k])

@@ -1,0 +1,284 @@
+"""Profile-likelihood intervals (Bates and Watts, 1988; Raue et al., 2009)."""
+
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .._errors import FitError, warn
+from .._fitting.callback import FitState
+from .._fitting.display import pyplot
+from .._fitting.driver import Driver
+from .._fitting.layout import summarize
+from .._fitting.restart import QuietObjective, box_of, flat_point, on_device, pinned
+from .._fitting.result import FitResult
+from .._fitting.stages import resolve_stages
+from ..optimizers._optimizer import Status
+from .estimate import Estimate, check_level, estimate
+from .fitted import Array, Fitted, host
+from .uncertainty import to_precision
+
+REACH = 1e6  # a profile that is still low this many times the value away, or at this ratio, is open
+MOST_FITS = 120  # on each side
+STRIDE = 0.25  # the rise from one point to the next that is aimed at, as a share of the threshold's root
+ITERATIONS = 300
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Profile:
+    """The least loss at each value of one parameter.
+
+    Attributes:
+        name: The parameter.
+        values: Its values in natural units, ascending.
+        losses: The loss at each, minimised over the other parameters.
+        interval: `(lower, upper)`, where the loss crosses `threshold`. An end with no crossing is the parameter's
+            bound: infinite if it has none, or zero on a log scale.
+        open: For each end, whether the data set no limit there.
+        threshold: The greatest loss inside the interval.
+        level: The probability that the interval holds the truth.
+    """
+
+    name: str
+    values: Tensor
+    losses: Tensor
+    interval: tuple[float, float]
+    open: tuple[bool, bool]
+    threshold: float
+    level: float
+    _center: tuple[float, float]
+    _logarithmic: bool
+    _notes: list[str]
+
+    def plot(self, ax: Any = None) -> Any:
+        """Draw the profile, its threshold and the interval, on the axes `ax` or in a new figure. Returns the figure."""
+        ax = ax or pyplot().subplots(figsize=(6, 4), layout="constrained")[1]
+        values, (value, loss) = self.values.numpy(), self._center
+        ax.plot(values, self.losses.numpy(), marker=".", label="profile")
+        ax.plot([value], [loss], "o", color="black", label="fit")
+        ax.axhline(self.threshold, color="C3", linestyle="--", linewidth=1, label=f"{100 * self.level:g}% threshold")
+        ax.axvspan(*np.clip(self.interval, values[0], values[-1]), alpha=0.1, linewidth=0)
+        if values[0] > 0 and values[-1] > (10 if self._logarithmic else 1000) * values[0]:
+            ax.set_xscale("log")
+        elif value and np.abs(values).max() > 1000 * abs(value) and any(self.open):
+            ax.set_xscale("symlog", linthresh=10.0 ** math.ceil(math.log10(abs(value))), linscale=2)
+            ax.xaxis.get_major_locator().set_params(numticks=7)
+        if 0 < (rise := self.threshold - loss) < math.inf:
+            ax.set_ylim(min(loss, float(self.losses.min())) - 0.1 * rise, loss + 2 * rise)
+        ax.set(xlabel=self.name, ylabel="loss", title=self._headline())
+        ax.legend(frameon=False, loc="upper center", ncols=3)
+        return ax.figure
+
+    def _headline(self) -> str:
+        value, width = self._center[0], (self.interval[1] - self.interval[0]) / 4
+        ends = [
+            to_precision(end, value, width) + " (open)" * flag
+            for end, flag in zip(self.interval, self.open, strict=True)
+        ]
+        return f"{self.name} = {to_precision(value, value, width)}, {100 * self.level:g}% interval {' to '.join(ends)}"
+
+    def __repr__(self) -> str:
+        return "\n".join([self._headline(), *self._notes])
+
+
+def profile(
+    loss: Callable[..., Any],
+    result: FitResult,
+    name: str,
+    *,
+    level: float = 0.95,
+    likelihood: bool = False,
+    data: Iterable[Any] | None = None,
+) -> Profile:
+    """Step one parameter away from its fit, refit the others at each value, and find where the data object.
+
+    Unlike a standard error, this follows a curved or one-sided valley. The threshold is that of the F test if the
+    noise is estimated, and of the likelihood-ratio test otherwise.
+
+    Args:
+        loss: The loss that was fitted.
+        result: The fit. There is a warning if the profile finds a lower loss.
+        name: One of `Uncertainty.names`, such as `"rate"`, `"y0[1]"` or `"params[2]"`.
+        level: As for `uncertainty`.
+        likelihood: Likewise.
+        data: Likewise.
+
+    Example:
+        >>> lower, upper = odefit.profile(problem, result, "rate").interval
+    """
+    check_level(level)
+    with Fitted(loss, result, data) as fitted:
+        if name not in fitted.names:
+            cause = "was fixed" if name in result._fixed else "is not one fitted number"
+            raise ValueError(f"{name!r} {cause}. Choose among {summarize(list(map(repr, fitted.names)), 20)}.")
+        walk = _Walk(fitted, estimate(fitted, likelihood), fitted.names.index(name), level)
+        (lower, open_below), (upper, open_above) = walk.side(-1), walk.side(1)
+    points = sorted({walk.natural(each.position): each.loss for each in walk.points}.items())
+    values, losses = torch.tensor(points, dtype=torch.float64, device="cpu").T
+    if losses.min() < walk.origin.loss - 0.05 * walk.allowance:
+        walk.notes.append(
+            f"The loss is {losses.min():.7g} at {name} = {values[losses.argmin()]:.6g}, below the fit's "
+            f"{walk.origin.loss:.7g}. The fit is not the best minimum, so this interval does not hold: fit from there."
+        )
+        warn(walk.notes[-1])
+    center = float(fitted.center[walk.index]), walk.origin.loss
+    threshold = walk.origin.loss + walk.allowance
+    ends = (lower, upper), (open_below, open_above)
+    return Profile(name, values, losses, *ends, threshold, level, center, walk.logarithmic, walk.notes)
+
+
+class _Point(NamedTuple):
+    position: float  # of the profiled entry, on its own scale
+    loss: float
+    x: Array  # the flat parameters
+    settled: bool = True  # whether the fit of the others came to an end of its own
+
+
+class _Walk:
+    def __init__(self, fitted: Fitted, found: Estimate, index: int, level: float) -> None:
+        self.fitted, self.index, self.entry = fitted, index, int(fitted.entries[index])
+        self.logarithmic = bool(fitted.logarithmic[index])
+        self.optimizer = "bfgs" if found.count is None else "lm"
+        x, box = host(fitted.layout.start), box_of(fitted.layout)
+        self.bounds = {-1: host(box.lower)[self.entry], 1: host(box.upper)[self.entry]}
+        self.origin = _Point(x[self.entry], found.loss, x)
+        self.points, self.notes = [self.origin], list[str]()
+        spectrum, error, quantile = found.spectrum, found.stderr[index], found.quantile(level)
+        # Without noise, a rise as small as the refits' own error must not close a profile that is flat.
+        signal = np.linalg.norm((spectrum.scale * fitted.center)[~spectrum.idle]) * (found.count is not None)
+        floor = signal * (100 * fitted.eps if error < math.inf else fitted.eps**0.35)
+        self.allowance = max(quantile * found.noise, floor, 1e-150) ** 2 * (0.5 if found.count is None else 1.0)
+        size = 1.0 if self.logarithmic else abs(fitted.center[index])
+        error = error / fitted.center[index] if self.logarithmic else error
+        first = STRIDE * quantile * error if 0 < error < math.inf else 0.1 * (size or 1.0)
+        self.first = max(min(first, 0.5) if self.logarithmic else first, 8 * fitted.eps * abs(self.origin.position))
+        self.reach = math.log(REACH) if self.logarithmic else REACH * max(size, self.first)
+        self.near = 1e-5 * min(self.first, size or 1.0, 1.0)  # to a bound, or to zero
+        self.vague = not self.logarithmic and error > 10 * size
+        # How the others follow at first, by the linear model.
+        self.tangent = np.zeros(len(x))
+        if 0 < error < math.inf:
+            follow = spectrum.spread @ spectrum.spread[index] / np.where(fitted.logarithmic, fitted.center, 1.0)
+            self.tangent[fitted.entries] = follow / follow[index]
+
+    def natural(self, position: float) -> float:
+        fitted = self.fitted
+        for side, values in ((-1, fitted.lower), (1, fitted.upper)):
+            if position == self.bounds[side]:
+                return float(values[self.index])
+        return math.exp(position) if self.logarithmic else float(position)
+
+    def _height(self, point: _Point) -> float:
+        """The root of the rise, which is linear in the parameter for a linear model, and 1 at the threshold."""
+        return math.sqrt(max(point.loss - self.origin.loss, 0.0) / self.allowance)
+
+    def side(self, sign: int) -> tuple[float, bool]:
+        """The end of the interval on one side, and whether it is open."""
+        bound, path, step = self.bounds[sign], [self.origin], self.first
+        unlimited, nearest = (self.natural(bound), True), 1.0
+        if self.allowance == math.inf:
+            self.notes[:] = ["There are too few observations to estimate the noise. Give Residuals a sigma."]
+            return unlimited
+        # A value that has run off to a plateau may be any distance from where it matters, so 1 counts as near too.
+        reach = self.reach + (max(-sign * self.origin.position, 0.0) if self.logarithmic else 0.0)
+        for _ in range(MOST_FITS):
+            last = path[-1]
+            here, gone = last.position, abs(last.position - self.origin.position)
+            room, rounding = abs(bound - here), 4 * self.fitted.eps * abs(here)
+            if room <= max(self.near, rounding) or (gone >= reach and math.isinf(bound)):
+                return unlimited
+            step = length = min(step, nearest * room)
+            if self.vague and sign * here < -self.near:  # the orders of magnitude before zero must not be leapt over
+                length = min(step, 0.9 * abs(here))
+            point = self._solve(bound if length == room else here + sign * length, path)
+            rise = self._height(point) - self._height(last)
+            if rise > 2 * STRIDE or (not point.settled and self._height(point) > 1):
+                if length == room:  # many a loss breaks down on the bound itself, so come up to it by degrees
+                    nearest = 0.9
+                    continue
+                # A leap may be a refit that lost the valley, so it is believed only over the shortest step.
+                if length > max(1e-5 * min(max(gone, self.first), max(abs(here), self.near)), rounding):
+                    step = length * (min(max(STRIDE / rise, 0.1), 0.5) if rise > 0 else 0.5)
+                    continue
+                if point.loss == math.inf or not point.settled:
+                    break
+            path.append(point)
+            self.points.append(point)
+            if self._height(point) > 1:
+                if (end := self._crossing(last, point)) is not None:
+                    return self.natural(end), False
+                path[-1] = self.points[-1]
+            step *= min(STRIDE / rise, 3.0) if rise > 0 else 3.0
+            step = min(step, 2.0) if self.logarithmic else step
+            if gone < 30 * self.first:  # long strides would pass over a neighbouring minimum
+                step = min(step, max(2 * self.first, 0.3 * gone))
+        self.notes.append(
+            f"The profile could not be followed beyond {self.natural(path[-1].position):.6g}, where the loss or the "
+            "refits fail, so that end is left open."
+        )
+        return unlimited
+
+    def _crossing(self, inside: _Point, outside: _Point) -> float | None:
+        """Where the profile meets the threshold. None if `outside`, fitted again from close by, proves to be inside."""
+        first, place = outside, len(self.points) - 1
+        for _ in range(12):
+            below, above = 1 - self._height(inside), self._height(outside) - 1
+            position = inside.position + (outside.position - inside.position) * below / (below + above)
+            if min(below, above) < 2e-4 or position in (inside.position, outside.position):
+                break
+            point = self._solve(position, [outside, inside])
+            if point.loss == math.inf:
+                break
+            self.points.append(point)
+            inside, outside = (inside, point) if self._height(point) > 1 else (point, outside)
+        again = self._refit(first.position, self.origin.x)
+        if self._height(again) <= 1:
+            del self.points[place:]
+            self.points.append(again)
+            return None
+        return position
+
+    def _solve(self, position: float, path: list[_Point]) -> _Point:
+        """The best of the refits from where the path is heading, as many as it takes to stay in the valley."""
+        last = path[-1]
+        guesses = [last.x + self.tangent * (position - last.position), last.x]
+        if len(path) > 1 and (before := path[-2]).position != last.position:
+            guesses[0] = last.x + (last.x - before.x) * (position - last.position) / (last.position - before.position)
+            with np.errstate(all="ignore"):  # products and ratios of parameters make valleys that are power laws
+                power = np.log(np.divide(position, last.position)) / np.log(np.divide(last.position, before.position))
+                curved = last.x * (last.x / before.x) ** power
+            if not self.logarithmic:
+                guesses.insert(0, np.where(np.isfinite(curved), curved, guesses[0]))
+        best = _Point(position, math.inf, last.x)
+        for guess in guesses:
+            point = self._refit(position, guess)
+            best = min(best, point, key=lambda each: each.loss)
+            if best.settled and self._height(best) - self._height(last) <= 2 * STRIDE:
+                break
+        return best
+
+    def _refit(self, position: float, guess: Array) -> _Point:
+        fitted, guess = self.fitted, guess.copy()
+        guess[self.entry] = position
+        layout = pinned(fitted.layout, on_device(guess, fitted.layout), self.entry)
+        objective = QuietObjective(fitted.loss, layout, fitted.data)
+        iterations = ITERATIONS if len(fitted.entries) > 1 else 0
+        losses: list[float] = []
+
+        def has_levelled(state: FitState) -> bool:
+            """Another parameter may creep towards zero or infinity for ever, while the loss no longer changes."""
+            losses.append(state.loss)
+            return len(losses) > 20 and losses[-20] - losses[-1] < 1e-5 * self.allowance
+
+        try:
+            result = Driver(objective, resolve_stages(self.optimizer), [has_levelled], iterations, None, None).run()
+        except (FitError, ValueError):  # torch.distributions raise ValueError for a scale that is not positive
+            return _Point(position, math.inf, guess)
+        if result.status == Status.INTERRUPTED:
+            raise KeyboardInterrupt
+        settled = not iterations or result.status not in (Status.MAX_ITER, Status.FAILED)
+        return _Point(position, result.loss, host(flat_point(layout, result._values)), settled)

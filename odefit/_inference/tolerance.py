@@ -1,0 +1,117 @@
+"""Whether the solver's tolerance has moved a fit."""
+
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from html import escape
+from typing import Any
+
+import numpy as np
+
+from .._fitting.display import html_table, text_table
+from .._fitting.fit import fit
+from .._fitting.layout import summarize
+from .._fitting.residuals import Residuals
+from .._fitting.restart import params_at
+from .._fitting.result import FitResult
+from ..optimizers._optimizer import Status, check_positive
+from .estimate import estimate
+from .fitted import Fitted, host
+from .tightening import tightened
+from .uncertainty import MOST_ROWS
+
+HEADER = ("parameter", "value", "tighter", "shift", "")
+SHARE_OF_ERROR = 0.1
+SHARE_OF_VALUE = 1e-3
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class ToleranceCheck:
+    """The outcome of `check_tolerance`. Printing it gives a table and the verdict.
+
+    Attributes:
+        moved: Whether the tolerance matters to the fit.
+        message: The same in words.
+        result: The fit at the tighter tolerance.
+    """
+
+    moved: bool
+    message: str
+    result: FitResult
+    _rows: list[tuple[str, ...]]
+
+    def __repr__(self) -> str:
+        return f"{text_table([HEADER, *self._rows])}\n{self.message}"
+
+    def _repr_html_(self) -> str:
+        return f"<div>{html_table(HEADER, self._rows)}<p>{escape(self.message)}</p></div>"
+
+
+def check_tolerance(
+    loss: Callable[..., Any],
+    result: FitResult,
+    *,
+    factor: float = 100.0,
+    likelihood: bool = False,
+    data: Iterable[Any] | None = None,
+) -> ToleranceCheck:
+    """Fit again from `result` with every solve made more exact, and say whether that moves the parameters.
+
+    A parameter has moved if it shifts by over a tenth of its standard error and a millionth of its value. For a scalar
+    loss that is no likelihood there are no errors, and the limit is a thousandth of its value.
+
+    Args:
+        loss: The loss that was fitted: a `Problem`, or any function that calls `solve`.
+        result: The fit.
+        factor: By how much `rtol` and `atol` are divided, as far as the dtype allows. A fixed step is shortened.
+        likelihood: As for `uncertainty`.
+        data: Likewise.
+
+    Example:
+        >>> print(odefit.check_tolerance(problem, result))
+    """
+    check_positive("factor", factor)
+    if factor <= 1:
+        raise ValueError(f"factor divides the tolerances, so it must be above 1, such as 100, not {factor}.")
+    with Fitted(loss, result, data) as fitted:
+        squares, layout = isinstance(fitted.first_look(), Residuals), fitted.layout
+        stderr = estimate(fitted, likelihood, warns=False).stderr if squares or likelihood else None
+
+        def refit(loss: Callable[..., Any]) -> FitResult:
+            optimizer = "lm" if squares else "bfgs" if layout.size <= 2000 else "lbfgs"
+            again = fit(loss, params_at(layout, layout.start), optimizer, data=data, progress=False)
+            if again.status == Status.INTERRUPTED:
+                raise KeyboardInterrupt
+            return again
+
+        # An unfinished fit would move at any tolerance, so it is finished first.
+        usual = result if result.status == Status.CONVERGED else refit(loss)
+        tighter = refit(tightened(loss, 1 / factor))
+        before, after = (
+            host(layout.flatten([each._values[leaf.name].to(leaf.start) for leaf in layout.free]))[fitted.entries]
+            for each in (usual, tighter)
+        )
+    shift, size = np.abs(after - before), np.maximum(np.abs(before), np.abs(after))
+    if stderr is None:
+        limit = SHARE_OF_VALUE * np.maximum(size, SHARE_OF_VALUE * size.max())
+        shown = [f"{share:.2g} of the value" for share in shift / np.where(size > 0, size, 1.0)]
+    else:
+        limit = np.maximum(SHARE_OF_ERROR * stderr, max(1e-6, 100 * fitted.eps) * size)
+        shown = [
+            f"{a / b:.2g} std. errors" if 0 < b < math.inf else f"{a:.2g}" for a, b in zip(shift, stderr, strict=True)
+        ]
+    columns = zip(fitted.names, before, after, shown, shift > limit, strict=True)
+    rows = [(name, f"{a:.8g}", f"{b:.8g}", text, "moved" if over else "") for name, a, b, text, over in columns]
+    moved = [row[0] for row in rows if row[-1]]
+    change = f"A tighter one takes the loss from {usual.loss:.8g} to {tighter.loss:.8g}"
+    if moved:
+        message = (
+            f"The solver's tolerance moved the fit. {change} and shifts {summarize(moved)}. Lower rtol and atol, or dt."
+        )
+    else:
+        message = f"The solver's tolerance did not move the fit. {change}."
+    if tighter.loss == usual.loss:
+        message += " Nothing changed at all: the loss makes no solve, or its tolerance is already at the dtype's limit."
+    if not tighter.success:
+        message += f" The tighter fit ended as {tighter.status}, so it might move further: {tighter.message}"
+    return ToleranceCheck(bool(moved), message, tighter, list(rows[:MOST_ROWS]))

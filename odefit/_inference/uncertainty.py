@@ -1,0 +1,169 @@
+"""Standard errors, intervals and correlations."""
+
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from html import escape
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .._fitting.display import html_table, text_table
+from .._fitting.layout import summarize
+from .._fitting.restart import on_device
+from .._fitting.result import FitResult
+from .estimate import Estimate, check_level, estimate
+from .fitted import Array, Fitted
+
+MOST_ROWS = 60
+STRONG_CORRELATION = 0.99
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Uncertainty:
+    """How well the data determine the parameters, in natural units. Printing it gives a table.
+
+    Attributes:
+        stderr: Standard errors, in the structure of the parameters: zero if fixed, infinite if undetermined.
+        interval: `(lower, upper)` in place of each tensor of that structure, within the bounds. For a log-scaled
+            parameter it is symmetric on that scale.
+        covariance: `(n, n)`, in the order of `names`. An undetermined parameter has infinity on the diagonal and NaN
+            beside it.
+        correlation: Likewise, with ones on the diagonal.
+        names: The fitted entries, such as `"rate"` or `"y0[1]"`.
+        unidentifiable: Those that the data cannot determine.
+        at_bounds: Those on a bound, where a standard error is only a rough guide, as `{name: "lower" or "upper"}`.
+        sigma: The estimated standard deviation of the noise, or None if it was given or the loss is a likelihood.
+        level: The probability that an interval holds the truth.
+    """
+
+    stderr: Any
+    interval: Any
+    covariance: Tensor
+    correlation: Tensor
+    names: list[str]
+    unidentifiable: list[str]
+    at_bounds: dict[str, str]
+    sigma: float | None
+    level: float
+    _rows: list[tuple[str, ...]]
+    _notes: list[str]
+
+    def _header(self) -> tuple[str, ...]:
+        return "parameter", "value", "std. error", f"{100 * self.level:g}% interval", ""
+
+    def __repr__(self) -> str:
+        return "\n".join([text_table([self._header(), *self._rows]), *self._notes])
+
+    def _repr_html_(self) -> str:
+        notes = "".join(f"<p>{escape(note)}</p>" for note in self._notes)
+        return f"<div>{html_table(self._header(), self._rows)}{notes}</div>"
+
+
+def uncertainty(
+    loss: Callable[..., Any],
+    result: FitResult,
+    *,
+    level: float = 0.95,
+    likelihood: bool = False,
+    data: Iterable[Any] | None = None,
+) -> Uncertainty:
+    """Standard errors, intervals and correlations from the curvature of the loss at its minimum.
+
+    For `Residuals` they come from the exact Jacobian. Without a `sigma`, the noise is estimated as SSE / (n - p),
+    where p counts what the data determine, and intervals use Student's t. Where an interval is wide or near a bound,
+    `profile` is the better guide.
+
+    Args:
+        loss: The loss that was fitted.
+        result: The fit, with at most 2,000 free parameters. There is a warning if it is not at a minimum.
+        level: The probability that an interval holds the truth.
+        likelihood: Your word that a scalar loss is a negative log-likelihood. Its Hessian comes from differences of
+            gradients.
+        data: The batches that were fitted, if any.
+
+    Example:
+        >>> errors = odefit.uncertainty(problem, result)
+        >>> lower, upper = errors.interval["rate"]
+    """
+    check_level(level)
+    with Fitted(loss, result, data) as fitted:
+        found = estimate(fitted, likelihood)
+        names, stderr, layout = fitted.names, found.stderr, fitted.layout
+        limits = _limits(fitted, stderr * found.quantile(level))
+        covariance, correlation = _moments(found)
+        lost = {index for group in [*found.spectrum.groups(), found.spectrum.ineffective] for index in group}
+        unidentifiable = [names[index] for index in sorted(lost)]
+        sides = result.at_bounds
+        at_bounds = {name: sides[name] for name in names if name in sides}
+        rows: list[tuple[str, ...]] = []
+        for name, value, error, low, high in list(zip(names, fitted.center, stderr, *limits, strict=True))[:MOST_ROWS]:
+            flags = ["unidentifiable"] * (name in unidentifiable)
+            flags += [f"on the {at_bounds[name]} bound"] if name in at_bounds else []
+            value, low, high = (to_precision(each, value, error) for each in (value, low, high))
+            rows.append((name, value, f"{error:.3g}", f"{low} to {high}", ", ".join(flags)))
+        if len(names) > MOST_ROWS:
+            rows.append(("...", f"and {len(names) - MOST_ROWS} more", "", "", ""))
+        lower, upper = (fitted.structured(each, torch.clone) for each in limits)
+        return Uncertainty(
+            layout.assemble(fitted.structured(stderr, torch.zeros_like)),
+            layout.assemble({leaf: (lower[leaf], upper[leaf]) for leaf in lower}),  # type: ignore[misc]
+            on_device(covariance, layout),
+            on_device(correlation, layout),
+            names,
+            unidentifiable,
+            at_bounds,
+            None if found.freedom == math.inf else found.noise,
+            level,
+            rows,
+            _notes(found, names, correlation, bool(at_bounds)),
+        )
+
+
+def to_precision(number: float, value: float, error: float) -> str:
+    """`number` with enough digits to show `error` beside `value`."""
+    ratio = abs(value) / error if 0 < error < math.inf else 1e3
+    return f"{number:.{min(max(3 + math.ceil(math.log10(max(ratio, 1.0))), 4), 15)}g}"
+
+
+def _limits(fitted: Fitted, width: Array) -> tuple[Array, Array]:
+    center = fitted.center
+    with np.errstate(all="ignore"):
+        lower, upper = (np.where(fitted.logarithmic, center * np.exp(w / center), center + w) for w in (-width, width))
+    return np.maximum(lower, fitted.lower), np.minimum(upper, fitted.upper)
+
+
+def _moments(found: Estimate) -> tuple[Array, Array]:
+    stderr, spread = found.stderr, found.spectrum.spread
+    known = np.isfinite(stderr)
+    with np.errstate(all="ignore"):
+        unit = spread / np.linalg.norm(spread, axis=1, keepdims=True)
+        correlation = np.where(known & known[:, None], np.clip(unit @ unit.T, -1, 1), np.nan)
+        np.fill_diagonal(correlation, 1.0)
+        return correlation * np.outer(stderr, stderr), correlation
+
+
+def _notes(found: Estimate, names: list[str], correlation: Array, bounded: bool) -> list[str]:
+    spectrum, notes = found.spectrum, []
+    if 0 < found.freedom < math.inf:
+        notes.append(f"Noise estimated as {found.noise:.4g} from {found.count} observations.")
+    for group in spectrum.groups():
+        notes.append(
+            f"The data cannot determine {summarize([names[index] for index in group], 12)} separately: a change in one "
+            "is made up by the others. Fix one, fit their combination, or measure something else."
+        )
+    if spectrum.ineffective:
+        notes.append(
+            f"The loss does not change with {summarize([names[index] for index in spectrum.ineffective])} "
+            "here, or not as its derivative says, and the other errors take that as fixed. Look for a value that has "
+            "run off to a plateau, a detached value or a kink."
+        )
+    pairs = np.argwhere(np.triu(np.abs(np.nan_to_num(correlation)) > STRONG_CORRELATION, 1))
+    if len(pairs):
+        shown = [f"{names[i]} with {names[j]} ({correlation[i, j]:.4f})" for i, j in pairs[:4]] + [""] * len(pairs[4:])
+        notes.append(f"Strongly correlated: {summarize(shown, 4)}.")
+    if bounded:
+        notes.append("On a bound, a standard error is only a rough guide; use profile for the interval.")
+    return notes + spectrum.notes

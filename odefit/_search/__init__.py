@@ -1,0 +1,1 @@
+"""The search for the best minimum: many starts, and multiple shooting."""

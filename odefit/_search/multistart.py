@@ -1,0 +1,215 @@
+"""Fits from many starts."""
+
+import math
+from collections import Counter
+from collections.abc import Callable
+from concurrent.futures import Executor
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, replace
+from html import escape
+from typing import Any, Literal
+
+import numpy as np
+import torch
+
+from .._fitting.display import html_table, pyplot, scale_loss_axis, text_table
+from .._fitting.layout import Layout
+from .._fitting.objective import LossObjective
+from .._fitting.progress import is_interactive, open_bar
+from .._fitting.restart import check_fit_options, on_device
+from .._fitting.result import FitResult, parameter_fields, unfinished
+from .._fitting.stages import OptimizerSpec, resolve_stages, stage_names
+from ..optimizers._optimizer import Status, check_count, check_positive
+from .optima import Optimum, Sorter
+from .starts import SAMPLERS, draw, window
+from .workers import Job, Outcome, Outcomes, run_here, run_on
+
+HEADER = ("optimum", "loss", "starts")
+MOST_ROWS = 10
+REFUSED = {
+    "checkpoint": "its fits would share the file. Save each result instead",
+    "process_group": "its starts are independent. Spread them with executor=",
+}
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Multistart:
+    """The results of `multistart`. Printing it gives a table of the optima.
+
+    Attributes:
+        results: A `FitResult` for each finished start, the lowest loss first. One that raised has the status `failed`,
+            an infinite loss and the error as its message.
+        starts: The parameters from which each of those began.
+        optima: The distinct minima, the lowest first, each with `loss`, `params` and `count`.
+        interrupted: Whether Ctrl-C ended the search early.
+    """
+
+    results: list[FitResult]
+    starts: list[Any]
+    optima: list[Optimum]
+    interrupted: bool
+    _numbers: list[int | None]  # the optimum of each result
+    _notes: list[str]
+
+    @property
+    def best(self) -> FitResult:
+        """The result with the lowest loss."""
+        return self.results[0]
+
+    def plot(self, ax: Any = None) -> Any:
+        """Draw the waterfall of sorted losses, on the axes `ax` or in a new figure. Returns the figure."""
+        ax = ax or pyplot().subplots(figsize=(7, 4), layout="constrained")[1]
+        losses = np.array([each.loss for each in self.results if math.isfinite(each.loss)])
+        ranks, numbers = np.arange(1, len(losses) + 1), np.array([-1 if n is None else n for n in self._numbers])
+        numbers = numbers[: len(losses)]
+        ax.plot(ranks, losses, color="lightgrey", zorder=1)
+        for number, optimum in enumerate(self.optima):
+            label = f"{optimum.loss:.6g} ({optimum.count} of {len(self.results)})" if number < 5 else None
+            colour = f"C{number}" if number < 5 else "grey"
+            ax.plot(ranks[numbers == number], losses[numbers == number], "o", color=colour, label=label)
+        if (numbers < 0).any():
+            ax.plot(ranks[numbers < 0], losses[numbers < 0], "x", color="black", label="not converged")
+        failed = len(self.results) - len(losses)
+        ax.set(xlabel="starts, sorted by loss", title=self._headline() + f", {failed} failed" * bool(failed))
+        ax.xaxis.get_major_locator().set_params(integer=True)
+        scale_loss_axis(ax, losses.tolist())
+        ax.legend(frameon=False)
+        return ax.figure
+
+    def _headline(self) -> str:
+        return f"{len(self.optima)} {'optimum' if len(self.optima) == 1 else 'optima'} from {len(self.results)} starts"
+
+    def _rows(self) -> list[tuple[str, ...]]:
+        rows = [(str(number), f"{each.loss:.7g}", str(each.count)) for number, each in enumerate(self.optima, 1)]
+        rest = sum(each.count for each in self.optima[MOST_ROWS:])
+        return [*rows[:MOST_ROWS], *[("...", "higher", str(rest))] * bool(rest)]
+
+    def __repr__(self) -> str:
+        return "\n".join([self._headline(), text_table([HEADER, *self._rows()]), *self._notes])
+
+    def _repr_html_(self) -> str:
+        notes = "".join(f"<p>{escape(note)}</p>" for note in self._notes)
+        return f"<div><p><b>{self._headline()}</b></p>{html_table(HEADER, self._rows())}{notes}</div>"
+
+
+def multistart(
+    loss: Callable[..., Any],
+    params: Any,
+    optimizer: OptimizerSpec = "bfgs",
+    *,
+    starts: int = 20,
+    seed: int | None = None,
+    executor: Executor | None = None,
+    sampler: Literal["lhs", "sobol"] = "lhs",
+    spread: float = 1.0,
+    **fit_options: Any,
+) -> Multistart:
+    """Fit from many starts, and count how many reach each minimum.
+
+    The first start is `params`. The others fill the bounds evenly, on each parameter's scale. A start that raises is
+    recorded as failed and the rest go on; if all do, the first error is raised. Ctrl-C returns the finished ones.
+    Modules and the global random state are left as they were.
+
+    Args:
+        loss: As for `fit`.
+        params: As for `fit`.
+        optimizer: As for `fit`.
+        starts: How many fits.
+        seed: Makes the starts repeatable, and the random numbers that the loss draws.
+        executor: Any `concurrent.futures.Executor`, such as a process pool or Dask's `client.get_executor()`. The loss
+            may be a closure. The results are those of a run without it, even if a worker dies.
+        sampler: `"lhs"` for a Latin hypercube, or `"sobol"`.
+        spread: How far to draw a parameter that lacks a bound: this many times its value to either side, or this
+            many decades on a log scale.
+        **fit_options: Passed to every `fit`, so limits are for each start. `progress` counts the starts.
+
+    Example:
+        >>> search = odefit.multistart(problem, dict(rate=Param(1.0, 1e-3, 1e3, scale="log")), "lm", seed=0)
+        >>> search.best.params, search.optima[0].count
+    """
+    name = stage_names(resolve_stages(optimizer))
+    _check_arguments(loss, starts, seed, executor, sampler, spread)
+    check_fit_options("multistart", fit_options, REFUSED)
+    progress = fit_options.pop("progress", None)
+    with torch.inference_mode(False), torch.enable_grad():
+        layout, generator = Layout(params), np.random.default_rng(seed)
+        lower, upper = window(layout, spread)
+        points = [None, *(draw(lower, upper, starts - 1, sampler, generator) if starts > 1 else ())]
+        plan = list(zip(points, generator.integers(2**32, size=starts).tolist(), strict=True))
+        job = Job(loss, params, optimizer, fit_options)
+        running = run_here(job, plan) if executor is None else run_on(executor, job, plan, bool(layout.modules))
+        outcomes, interrupted = _collect(running, starts, is_interactive() if progress is None else progress)
+        if not any(isinstance(each, FitResult) for each in outcomes.values()):
+            raise next((e for _, e in sorted(outcomes.items()) if isinstance(e, Exception)), KeyboardInterrupt())
+        ended = []
+        for index, outcome in sorted(outcomes.items()):
+            x = layout.start if (point := points[index]) is None else on_device(point, layout)
+            fields = parameter_fields(layout, x)
+            if isinstance(outcome, Exception):
+                message = f"{type(outcome).__name__}: {outcome}"
+                outcome = unfinished(layout, x, name, Status.FAILED, message)
+            ended.append((replace(outcome, _template=fields["_template"]), fields["params"]))
+        ended.sort(key=lambda pair: pair[0].loss)
+        results = [result for result, _ in ended]
+        objective = LossObjective(loss, layout, fit_options.get("data"))
+        with layout.preserved(), objective.randomness.replaying(objective.randomness.get()):
+            sorter = Sorter(objective, results, [point for point in points if point is not None], upper - lower)
+            numbers = sorter.assign()
+    counts = Counter(number for number in numbers if number is not None)
+    leaders = [results[numbers.index(number)] for number in counts]
+    optima = [Optimum(each.loss, each.params, count) for each, count in zip(leaders, counts.values(), strict=True)]
+    notes = [f"Interrupted after {len(results)} of {starts} starts."] * interrupted
+    notes += _notes(sorter, numbers, optima)
+    return Multistart(results, [start for _, start in ended], optima, interrupted, numbers, notes)
+
+
+def _check_arguments(loss: Any, starts: Any, seed: Any, executor: Any, sampler: Any, spread: Any) -> None:
+    if not callable(loss):
+        raise TypeError(f"loss must be a function of the parameters, not {type(loss).__name__}.")
+    check_count("starts", starts)
+    check_positive("spread", spread)
+    if seed is not None:
+        check_count("seed", seed, 0)
+    if sampler not in SAMPLERS:
+        raise ValueError(f'sampler must be "lhs" or "sobol", not {sampler!r}.')
+    if executor is not None and not isinstance(executor, Executor):
+        raise TypeError(
+            f"executor must be a concurrent.futures.Executor, not {executor!r:.60}. For Dask, pass "
+            "client.get_executor()."
+        )
+
+
+def _collect(running: Outcomes, total: int, progress: bool) -> tuple[dict[int, Outcome], bool]:
+    """The outcomes by start, and whether Ctrl-C cut them short."""
+    outcomes: dict[int, Outcome] = {}
+    lowest = math.inf
+    with closing(running), ExitStack() as stack:
+        bar = stack.enter_context(open_bar(desc="multistart", total=total, unit="start")) if progress else None
+        try:
+            for index, outcome in running:
+                if isinstance(outcome, FitResult) and outcome.status == Status.INTERRUPTED:
+                    return outcomes if lowest < math.inf else outcomes | {index: outcome}, True
+                outcomes[index] = outcome
+                lowest = min(lowest, getattr(outcome, "loss", math.inf))
+                if bar is not None:
+                    bar.set_postfix_str(f"best loss {lowest:.6g}", refresh=False)
+                    bar.update()
+        except KeyboardInterrupt:
+            return outcomes, True
+    return outcomes, False
+
+
+def _notes(sorter: Sorter, numbers: list[int | None], optima: list[Optimum]) -> list[str]:
+    results = sorter.results
+    strays = [each for each, number in zip(results, numbers, strict=True) if number is None]
+    notes = [
+        f"{count} ended as {status}, such as: {next(each.message for each in strays if each.status == status)}"
+        for status, count in Counter(each.status for each in strays).items()
+    ]
+    if numbers[0] is None:
+        return [*notes, f"The best result, with the loss {results[0].loss:.7g}, is not known to be a minimum."]
+    if (ties := sum(sorter.agree(each.loss, optima[0].loss) for each in optima)) > 1:
+        notes.append(f"{ties} optima share the best loss: the model has a symmetry, or parameters that trade off.")
+    elif optima[0].count == 1 and len(results) > 1:
+        notes.append("Only one start reached the best optimum, so a better one may have been missed. Try more starts.")
+    return notes

@@ -1,0 +1,42 @@
+"""Starting points that fill the bounds evenly."""
+
+import math
+import warnings
+
+import numpy as np
+
+from .._fitting.layout import Layout
+from .._fitting.restart import box_of
+from .._inference.fitted import Array, host
+
+SAMPLERS = ("lhs", "sobol")
+MOST_FOR_SOBOL = 21_201  # SciPy has direction numbers for no more
+
+
+def window(layout: Layout, spread: float) -> tuple[Array, Array]:
+    """The range to draw each flat entry from: its bounds if it has both, and else the start's surroundings."""
+    box = box_of(layout)
+    start, lower, upper = host(layout.start), host(box.lower), host(box.upper)
+    radius = np.abs(start)
+    for part in np.split(radius, np.cumsum(layout.sizes)[:-1]):
+        part[part == 0] = np.sqrt(np.mean(part**2)) or 1.0  # a zero takes its size from the rest of its tensor
+    if layout.logarithmic is not None:
+        radius[host(layout.logarithmic) > 0] = math.log(10)
+    closed = np.isfinite(lower) & np.isfinite(upper)
+    return (
+        np.where(closed, lower, np.maximum(lower, start - spread * radius)),
+        np.where(closed, upper, np.minimum(upper, start + spread * radius)),
+    )
+
+
+def draw(lower: Array, upper: Array, count: int, sampler: str, generator: np.random.Generator) -> Array:
+    """`count` points, as rows."""
+    from scipy.stats import qmc
+
+    if sampler == "sobol" and len(lower) > MOST_FOR_SOBOL:
+        raise ValueError(f'sampler="sobol" takes {MOST_FOR_SOBOL:,} parameters, not {len(lower):,}. Use "lhs".')
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", message="The balance properties")  # any count is better than random points
+        unit = (qmc.Sobol if sampler == "sobol" else qmc.LatinHypercube)(len(lower), seed=generator).random(count)
+    points: Array = np.clip(lower * (1 - unit) + upper * unit, lower, upper)
+    return points

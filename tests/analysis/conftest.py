@@ -1,1 +1,0 @@
-from tests.fitting.conftest import _figures_off_screen  # noqa: F401
