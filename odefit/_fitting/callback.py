@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ..optimizers._optimizer import State
-from .layout import Layout
+from .layout import ParameterLayout
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -39,7 +39,7 @@ class FitState:
     optimizer: str
     _x: Tensor
     _state: State
-    _layout: Layout
+    _layout: ParameterLayout
 
     @cached_property
     def params(self) -> Any:

@@ -63,7 +63,7 @@ class Checkpoint:
     def _identity(self) -> dict[str, Any]:
         layout, box = self.objective.layout, self.objective.layout.box
         leaves = [
-            f"{leaf.name}{list(leaf.start.shape) or ''} {leaf.start.dtype}".replace("torch.", "")
+            f"{leaf.path}{list(leaf.start.shape) or ''} {leaf.start.dtype}".replace("torch.", "")
             + " log" * (leaf.spec.scale == "log")
             + " fixed" * bool(leaf.spec.fixed)
             for leaf in layout.leaves

@@ -15,7 +15,7 @@ from .._randomness import Randomness
 from ..optimizers._optimizer import Optimizer, Status
 from .display import html_table, pyplot, scale_loss_axis, seconds, text_table
 from .fit import fit
-from .layout import Layout
+from .layout import ParameterLayout
 from .result import FitResult, unfinished
 from .stages import OptimizerSpec, resolve_stages, stage_names
 
@@ -96,7 +96,7 @@ def compare(
     inspect.signature(fit).bind(loss, params, None, **fit_options)
     if fit_options.get("checkpoint") is not None:
         raise ValueError("compare takes no checkpoint, as its fits would share the file. Save each result instead.")
-    layout = Layout(params)
+    layout = ParameterLayout(params)
     randomness = Randomness.of_fit(layout.device, fit_options.get("data"))
     random_state = randomness.get()
 

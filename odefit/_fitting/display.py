@@ -4,7 +4,19 @@ from collections.abc import Sequence
 from html import escape
 from typing import Any
 
+import numpy as np
+
 Rows = Sequence[Sequence[str]]
+
+
+def entry_name(name: str, shape: Sequence[int], index: int) -> str:
+    return f"{name}[{', '.join(map(str, np.unravel_index(index, shape)))}]" if shape else name
+
+
+def summarize(names: Sequence[str], limit: int = 6, total: int | None = None) -> str:
+    """The first names, and how many of `total` are left out. By default `names` holds them all."""
+    rest = (len(names) if total is None else total) - limit
+    return ", ".join(names[:limit]) + (f" and {rest} more" if rest > 0 else "")
 
 
 def text_table(rows: Rows, indent: str = "") -> str:

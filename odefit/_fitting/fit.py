@@ -14,9 +14,9 @@ from .batches import check_data
 from .callback import Callbacks, resolve_callbacks
 from .checkpoint import Checkpoint
 from .driver import Driver
-from .layout import Layout
+from .layout import ParameterLayout
 from .objective import LossObjective
-from .param import Param
+from .param import Param, is_param
 from .progress import ProgressBar, is_interactive
 from .ranks import Ranks, SharedObjective
 from .result import FitResult
@@ -48,7 +48,8 @@ def fit(
         loss: `loss(params, *batch)` returns a scalar tensor or `Residuals`, or a tuple of that and any extras.
         params: The start: a tensor, array, number, `Param` or `nn.Module`, or any nesting of dicts, lists and tuples
             of them. A flat list of numbers is one vector. The loss receives the same structure, with tensors for
-            numbers and `Param`s. A Module is trained in place; nothing else is changed.
+            numbers and `Param`s. A Module is trained in place; nothing else is changed. `lmfit.Parameters` stand for
+            a dict of `Param`s.
         optimizer: `"adam"`, `"bfgs"`, `"lbfgs"`, `"lm"`, `"scipy:NAME"`, `"torchmin:NAME"`, an object from
             `odefit.optimizers`, or a list of these to run one after the other.
         data: Batches that can be read many times, such as a `DataLoader`. A first-order method takes one an
@@ -87,7 +88,7 @@ def fit(
         if (is_interactive() and (ranks is None or ranks.rank == 0)) if progress is None else progress:
             own = [stage.max_iter for stage in stages if stage.max_iter is not None]
             callbacks.append(ProgressBar(stages[0].name, max_iter or (sum(own) if len(own) == len(stages) else None)))
-        layout = Layout(params)
+        layout = ParameterLayout(params)
         for stage in stages:
             stage._check(layout.size, layout.box is not None)
         if ranks is None:
@@ -161,7 +162,7 @@ def sciml_train(
     start = _with_bounds(p, lower_bounds, upper_bounds)
     if optimizer is None:
         warm_up = Adam(0.01, max_iter=300 if maxiters is None else min(300, maxiters // 2))
-        optimizer = [warm_up, "bfgs" if Layout(start).size <= 2000 else "lbfgs"]
+        optimizer = [warm_up, "bfgs" if ParameterLayout(start).size <= 2000 else "lbfgs"]
     callback = None if cb is None else lambda state: cb(state.params, state.loss, *state.extras)
     return fit(loss, start, optimizer, data=data, callback=callback, max_iter=maxiters)
 
@@ -169,7 +170,7 @@ def sciml_train(
 def _with_bounds(node: Any, lower: Any, upper: Any) -> Any:
     if lower is None and upper is None:
         return node
-    if isinstance(node, nn.Module | Param):
+    if isinstance(node, nn.Module) or is_param(node):
         raise TypeError(
             f"lower_bounds and upper_bounds apply to numbers, arrays and tensors, not a {type(node).__name__}."
         )

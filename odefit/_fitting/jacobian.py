@@ -8,14 +8,18 @@ from torch import Tensor
 
 from ..optimizers._vectors import scattered
 from .backward import gradients
-from .layout import Layout
+from .layout import ParameterLayout
 from .tangents import all_columns
 
-MOST_ENTRIES = 100_000_000  # the factorisation holds a few copies of 0.8 GB each
+MAX_ENTRIES = 100_000_000  # the factorisation holds a few copies of 0.8 GB each
 
 
 def jacobian(
-    layout: Layout, residuals: Tensor, inputs: Sequence[Tensor], by_rows: bool, pause: Callable[[], None] = lambda: None
+    layout: ParameterLayout,
+    residuals: Tensor,
+    inputs: Sequence[Tensor],
+    by_rows: bool,
+    pause: Callable[[], None] = lambda: None,
 ) -> Tensor:
     """The derivatives `(m, n)` of `residuals` by the layout's `inputs`. `pause` is called before each pass.
 
@@ -27,7 +31,11 @@ def jacobian(
 
 
 def jacobian_times(
-    layout: Layout, residuals: Tensor, inputs: Sequence[Tensor], directions: Tensor | None, pause: Callable[[], None]
+    layout: ParameterLayout,
+    residuals: Tensor,
+    inputs: Sequence[Tensor],
+    directions: Tensor | None,
+    pause: Callable[[], None],
 ) -> Tensor:
     """The Jacobian times each row of `directions`, as columns `(m, k)`; NaN if the graph has no such derivatives."""
     columns = all_columns(residuals, inputs, directions, pause)
@@ -38,14 +46,14 @@ def jacobian_times(
 
 
 def check_size(count: int, size: int, remedy: str) -> None:
-    if count * size > MOST_ENTRIES:
+    if count * size > MAX_ENTRIES:
         raise ValueError(
-            f"A Jacobian of {count:,} residuals by {size:,} parameters is past the limit of {MOST_ENTRIES:,} entries. "
+            f"A Jacobian of {count:,} residuals by {size:,} parameters is past the limit of {MAX_ENTRIES:,} entries. "
             f"{remedy}"
         )
 
 
-def _by_rows(layout: Layout, residuals: Tensor, inputs: Sequence[Tensor], pause: Callable[[], None]) -> Tensor:
+def _by_rows(layout: ParameterLayout, residuals: Tensor, inputs: Sequence[Tensor], pause: Callable[[], None]) -> Tensor:
     """`(m, n)`, by plain reverse mode."""
     rows = []
     index = torch.arange(len(residuals), device=residuals.device)
@@ -56,7 +64,7 @@ def _by_rows(layout: Layout, residuals: Tensor, inputs: Sequence[Tensor], pause:
 
 
 def _by_columns(
-    layout: Layout, residuals: Tensor, inputs: Sequence[Tensor], directions: Tensor, pause: Callable[[], None]
+    layout: ParameterLayout, residuals: Tensor, inputs: Sequence[Tensor], directions: Tensor, pause: Callable[[], None]
 ) -> Tensor:
     """`(k, m)`, from the derivative of J'v by v, or NaN where that does not work.
 

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from .._errors import FitError, SolveError
 from .._randomness import Randomness
+from .._trees import map_leaves
 from ..optimizers._objective import SHORT, Box, Need, Objective, Point
 from ..optimizers._optimizer import Finished
 from ..optimizers._vectors import norm, read
@@ -22,10 +23,9 @@ from .backward import gradients
 from .batches import Batch, Batches
 from .budget import Budget
 from .jacobian import check_size, jacobian
-from .layout import Layout
+from .layout import ParameterLayout
 from .opening import Opening
 from .residuals import Residuals
-from .trees import map_leaves
 
 
 class Payload(NamedTuple):
@@ -41,7 +41,7 @@ class LossObjective(Objective):
 
     checks_use = True  # whether the start is checked for parameters that the loss does not depend on
 
-    def __init__(self, loss: Callable[..., Any], layout: Layout, data: Iterable[Any] | None = None) -> None:
+    def __init__(self, loss: Callable[..., Any], layout: ParameterLayout, data: Iterable[Any] | None = None) -> None:
         self.loss, self.layout = loss, layout
         self.box, self.logarithmic, self.eps = layout.box, layout.logarithmic, layout.eps
         self.shapes = [leaf.start.shape for leaf in layout.free]

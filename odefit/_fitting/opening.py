@@ -6,7 +6,8 @@ from typing import Any
 
 from .._errors import FitError, SolveError, warn
 from ..optimizers._objective import Point
-from .layout import Layout, summarize
+from .display import summarize
+from .layout import ParameterLayout
 from .residuals import Residuals
 
 
@@ -19,7 +20,7 @@ class Opening:
     outputs: list[Any] = field(default_factory=list)  # of the loss, on each batch
     error: SolveError | None = None
 
-    def check_point(self, point: Point, layout: Layout, all_data: bool) -> None:
+    def check_point(self, point: Point, layout: ParameterLayout, all_data: bool) -> None:
         """Raise if no fit can go on from `point`, which is the loss on `all_data` or on one minibatch."""
         if not math.isfinite(point.value):
             raise FitError(
@@ -37,7 +38,7 @@ class Opening:
                 "Look for a root, power, log or norm at zero, or a NaN in the unused branch of a torch.where."
             )
 
-    def check_use(self, layout: Layout) -> None:
+    def check_use(self, layout: ParameterLayout) -> None:
         """Raise if the gradient reached no parameter, and warn if it missed some."""
         if not self.used:
             raise ValueError(

@@ -1,9 +1,12 @@
 """A parameter with bounds, a scale or a fixed value."""
 
+import math
+import sys
 from dataclasses import dataclass
 from typing import Any, Literal
 
 import numpy as np
+from torch import nn
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,3 +38,25 @@ class Param:
             raise TypeError(
                 f"fixed must be True or False, not {self.fixed!r}. To fix some entries, give them equal bounds."
             )
+
+
+def is_param(node: Any) -> bool:
+    """Whether `node` is a `Param` or lmfit's equivalent. Whoever holds one of those has imported lmfit."""
+    return isinstance(node, (Param, getattr(sys.modules.get("lmfit"), "Parameter", Param)))
+
+
+def as_param(node: Any, name: str) -> Param:
+    if not is_param(node):
+        node = Param(node)
+    elif not isinstance(node, Param):
+        if node.expr:
+            raise ValueError(
+                f"Parameter {name} has lmfit's expr={node.expr!r}, which cannot be differentiated. Remove {name} from "
+                "the parameters, and compute it in the model."
+            )
+        lower, upper = (None if math.isinf(bound) else bound for bound in (node.min, node.max))
+        node = Param(float(node.value), lower, upper, fixed=not node.vary)
+    param: Param = node
+    if isinstance(param.value, bool | nn.Module):
+        raise TypeError(f"Parameter {name} must be a number, an array or a tensor, not {param.value!r}.")
+    return param

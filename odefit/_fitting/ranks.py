@@ -22,7 +22,7 @@ from torch import Tensor
 from ..optimizers._levenberg_marquardt import compress
 from ..optimizers._objective import Need, Point
 from ..optimizers._optimizer import Finished, Status
-from .layout import Layout
+from .layout import ParameterLayout
 from .objective import LossObjective
 from .result import FitResult, History
 
@@ -145,7 +145,12 @@ class SharedObjective(LossObjective):
     """The sum of the ranks' losses, at the first rank's points."""
 
     def __init__(
-        self, loss: Callable[..., Any], layout: Layout, data: Iterable[Any] | None, ranks: Ranks, optimizer: str
+        self,
+        loss: Callable[..., Any],
+        layout: ParameterLayout,
+        data: Iterable[Any] | None,
+        ranks: Ranks,
+        optimizer: str,
     ) -> None:
         """`optimizer` describes the stages, which must be the same on every rank."""
         super().__init__(loss, layout, data)

@@ -8,12 +8,13 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from .._trees import leaves, map_leaves
 from ..optimizers._objective import Box
 from .fit import fit
-from .layout import Layout, Leaf
+from .layout import ParameterLayout
+from .leaves import Leaf
 from .objective import LossObjective
-from .param import Param
-from .trees import leaves
+from .param import Param, is_param
 
 
 class QuietObjective(LossObjective):
@@ -22,7 +23,7 @@ class QuietObjective(LossObjective):
     checks_use = False
 
 
-def params_at(layout: Layout, x: Tensor) -> Any:
+def params_at(layout: ParameterLayout, x: Tensor) -> Any:
     """What to pass to `fit` so that it starts at `x` with the same bounds and scales. Modules are set to `x`."""
     layout.hold(x)
     values = layout.named(x)
@@ -41,12 +42,12 @@ def as_argument(params: Any, detach: bool = False) -> Any:
 
     Unless `detach`, those that hold a tensor or a Module and no `Param` pass as they are, and so keep their graph.
     """
-    found = list(leaves(params))
-    has_param = any(isinstance(leaf, Param) for leaf in found)
+    found = leaves(params)
+    has_param = any(map(is_param, found))
     if not (detach or has_param) and any(isinstance(leaf, Tensor | nn.Module) for leaf in found):
         return params
     try:
-        layout = Layout(params)
+        layout = ParameterLayout(map_leaves(lambda leaf: Param(leaf.value) if is_param(leaf) else leaf, params))
     except (TypeError, ValueError):  # None, Batched or text: the model may know what to do with them
         if has_param:
             raise
@@ -54,12 +55,12 @@ def as_argument(params: Any, detach: bool = False) -> Any:
     return layout.bind(layout.flatten([leaf.start for leaf in layout.free]), False)[0]
 
 
-def on_device(point: NDArray[np.float64], layout: Layout) -> Tensor:
+def on_device(point: NDArray[np.float64], layout: ParameterLayout) -> Tensor:
     """A host array in the parameters' dtype and place. A device without float64 never sees it."""
     return torch.from_numpy(point).to(layout.dtype).to(layout.device)
 
 
-def flat_point(layout: Layout, values: dict[str, Tensor]) -> Tensor:
+def flat_point(layout: ParameterLayout, values: dict[str, Tensor]) -> Tensor:
     """The flat point at which the free leaves have these values, given by name."""
     x = layout.flatten([values[leaf.name].to(leaf.start) for leaf in layout.free])
     if layout.logarithmic is not None:
@@ -67,13 +68,13 @@ def flat_point(layout: Layout, values: dict[str, Tensor]) -> Tensor:
     return x if layout.box is None else layout.box.clip(x)
 
 
-def box_of(layout: Layout) -> Box:
+def box_of(layout: ParameterLayout) -> Box:
     """The bounds on the flat point, infinite where there are none."""
     far = layout.start.new_full(layout.start.shape, float("inf"))
     return layout.box or Box(-far, far)
 
 
-def pinned(layout: Layout, x: Tensor, index: int) -> Layout:
+def pinned(layout: ParameterLayout, x: Tensor, index: int) -> ParameterLayout:
     """A layout that starts at `x` and holds one entry there. Unlike a `Param`, this can pin a Module's weight."""
     box, moved = box_of(layout), copy.copy(layout)
     lower, upper = box.lower.clone(), box.upper.clone()

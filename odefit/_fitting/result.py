@@ -12,13 +12,13 @@ from torch import Tensor
 from .._errors import warn
 from ..optimizers._optimizer import Status
 from . import storage
-from .display import html_table, pyplot, scale_loss_axis, seconds, text_table
-from .layout import Layout, entry_name, summarize
+from .display import entry_name, html_table, pyplot, scale_loss_axis, seconds, summarize, text_table
+from .layout import ParameterLayout
 
 Row = tuple[float, float, int, float]
 COLUMNS = ("loss", "grad_norm", "evals", "elapsed")
-MOST_ROWS = 20
-MOST_ENTRIES = 10
+MAX_ROWS = 20
+MAX_ENTRIES = 10
 
 
 class History(dict[str, list[Any]]):
@@ -122,15 +122,15 @@ class FitResult:
 
     def _rows(self) -> list[tuple[str, str, str]]:
         rows = []
-        for name, value in list(self._values.items())[:MOST_ROWS]:
-            if value.numel() > MOST_ENTRIES or not value.numel():
+        for name, value in list(self._values.items())[:MAX_ROWS]:
+            if value.numel() > MAX_ENTRIES or not value.numel():
                 shown = f"tensor of shape {tuple(value.shape)}"
             else:
                 shown = ", ".join(f"{entry:.6g}" for entry in value.reshape(-1).tolist())
                 shown = f"[{shown}]" if value.dim() else shown
             rows.append((name, shown, "fixed" if name in self._fixed else self._bound_note(name)))
-        if len(self._values) > MOST_ROWS:
-            rows.append(("...", f"and {len(self._values) - MOST_ROWS} more", ""))
+        if len(self._values) > MAX_ROWS:
+            rows.append(("...", f"and {len(self._values) - MAX_ROWS} more", ""))
         return rows
 
     def _bound_note(self, name: str) -> str:
@@ -191,7 +191,7 @@ def load(path: storage.PathLike, device: torch.device | str = "cpu") -> FitResul
         raise ValueError(f"{path} is damaged: it does not hold a whole result.") from error
 
 
-def parameter_fields(layout: Layout, x: Tensor) -> dict[str, Any]:
+def parameter_fields(layout: ParameterLayout, x: Tensor) -> dict[str, Any]:
     """The fields of a result that describe the parameters at `x`."""
     values, sides = layout.named(x), {}
     if layout.box is not None:
@@ -206,7 +206,7 @@ def parameter_fields(layout: Layout, x: Tensor) -> dict[str, Any]:
     }
 
 
-def unfinished(layout: Layout, x: Tensor, optimizer: str, status: Status, message: str) -> FitResult:
+def unfinished(layout: ParameterLayout, x: Tensor, optimizer: str, status: Status, message: str) -> FitResult:
     """The result of a fit from `x` that ended before it had a loss."""
     fields = parameter_fields(layout, x)
     return FitResult(

@@ -12,11 +12,12 @@ import torch
 from torch import Tensor
 
 from .._sensitivities.attach import is_compiled_solve, push_forward
+from .._torch_internals import backward_node_class, may_have_hooks, node_outputs
 from .backward import gradients
 
-MOST_COLUMNS = 64
-MOST_NODES = 100  # beyond these, autograd's engine is the faster
-MOST_ENTRIES = 2**20  # in the tangents of one tensor
+MAX_COLUMNS = 64
+MAX_NODES = 100  # beyond these, autograd's engine is the faster
+MAX_ENTRIES = 2**20  # in the tangents of one tensor
 
 Forms = tuple[tuple[torch.Size, torch.dtype], ...]  # of each input
 
@@ -32,7 +33,7 @@ class _Operation(NamedTuple):
 
     def pull_back(self, cotangent: Tensor) -> list[tuple[Tensor, Tensor]]:
         """For each input that has tangents, these and what the node makes of `cotangent`."""
-        outputs = range(len(self.node._input_metadata))
+        outputs = range(len(node_outputs(self.node)))
         parts = self.node(*[cotangent if output == self.output else None for output in outputs])
         pairs = zip(self.given, parts if isinstance(parts, tuple) else (parts,), strict=True)
         return [(tangents, part) for tangents, part in pairs if tangents is not None]
@@ -52,16 +53,16 @@ def all_columns(
         pause: Called before each solve.
     """
     count = sum(map(Tensor.numel, inputs)) if directions is None else directions.shape[0]
-    if not (output.is_cpu and inputs[0].is_cpu) or count > MOST_COLUMNS:
+    if not (output.is_cpu and inputs[0].is_cpu) or count > MAX_COLUMNS:
         return None
-    if any(x._backward_hooks for x in inputs):  # such as a mask that freezes entries; the walk would not run it
+    if any(map(may_have_hooks, inputs)):  # such as a mask that freezes entries; the walk would not run it
         return None
     forms = tuple([(x.shape, x.dtype) for x in inputs])
     seeds = _unit_seeds(forms) if directions is None else _seeds(forms, directions)
     try:
         with torch.no_grad():
             return _Walk(inputs, seeds, pause).tangents((output.grad_fn, output.output_nr))
-    except (_Unsupported, AttributeError, RuntimeError):  # torch promises little about calling its nodes
+    except (_Unsupported, AttributeError, IndexError, RuntimeError):  # torch promises little about calling its nodes
         return None
 
 
@@ -85,11 +86,11 @@ class _Walk:
     def _through(self, node: Any, output: int) -> Tensor | None:
         rule = _RULES.get(type(node))
         self._visits += 1
-        if (rule is None and not is_compiled_solve(node)) or self._visits > MOST_NODES:
+        if (rule is None and not is_compiled_solve(node)) or self._visits > MAX_NODES:
             raise _Unsupported
-        result = node._input_metadata[output]
+        result = node_outputs(node)[output]
         shape, dtype = torch.Size(result.shape), result.dtype
-        if shape.numel() * self._columns > MOST_ENTRIES or dtype not in (torch.float32, torch.float64):
+        if shape.numel() * self._columns > MAX_ENTRIES or dtype not in (torch.float32, torch.float64):
             raise _Unsupported
         given = [self.tangents(edge) for edge in node.next_functions]
         if all(each is None for each in given):
@@ -175,7 +176,7 @@ _KINDS: dict[Callable[[_Operation], Tensor], str] = {
     _picked: "Index0 IndexSelect0 Gather0",
 }
 _RULES = {
-    getattr(torch._C._functions, f"{name[:-1]}Backward{name[-1]}", None): rule
+    backward_node_class(f"{name[:-1]}Backward{name[-1]}"): rule
     for rule, names in _KINDS.items()
     for name in names.split()
 }

@@ -11,7 +11,7 @@ import numpy as np
 from .._fitting.residuals import Residuals
 from .fitted import Array, Fitted
 
-MOST_TRIALS = 60
+MAX_TRIALS = 60
 
 
 def find_fold(fitted: Fitted, step: Array, loss: float, variance: float) -> Array | None:
@@ -22,7 +22,7 @@ def find_fold(fitted: Fitted, step: Array, loss: float, variance: float) -> Arra
         loss: The loss at the result.
         variance: The change of the loss that one standard error makes.
     """
-    for _ in range(MOST_TRIALS):
+    for _ in range(MAX_TRIALS):
         residuals = fitted.residuals(fitted.center + step)
         if residuals is not None:
             with np.errstate(over="ignore"):

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from .._errors import warn
-from .._fitting.layout import summarize
+from .._fitting.display import summarize
 from .._fitting.residuals import Residuals
 from ..optimizers._optimizer import Status
 from .degenerate_minima import find_fold
@@ -16,7 +16,7 @@ from .identifiability import Spectrum
 from .least_squares import least_squares_spectrum
 from .likelihood import likelihood_spectrum
 
-MOST_PARAMETERS = 2000
+MAX_PARAMETERS = 2000
 OFF_MINIMUM = 0.5  # standard errors between the result and the minimum, beyond which the errors are not to be trusted
 
 
@@ -66,10 +66,10 @@ def check_level(level: object) -> None:
 
 
 def estimate(fitted: Fitted, likelihood: bool, warns: bool = True) -> Estimate:
-    if not 0 < len(fitted.center) <= MOST_PARAMETERS:
+    if not 0 < len(fitted.center) <= MAX_PARAMETERS:
         raise ValueError(
             f"The result has {len(fitted.center):,} free parameters, and errors are computed for 1 to "
-            f"{MOST_PARAMETERS:,}. Use Param(..., fixed=...) or requires_grad_ to change their number."
+            f"{MAX_PARAMETERS:,}. Use Param(..., fixed=...) or requires_grad_ to change their number."
         )
     output = fitted.first_look()
     if isinstance(output, Residuals) == bool(likelihood):

@@ -15,13 +15,13 @@ from .._errors import FitError, SolveError
 from .._fitting.backward import gradients
 from .._fitting.batches import Batches, check_data
 from .._fitting.jacobian import check_size, jacobian
-from .._fitting.layout import Layout
+from .._fitting.layout import ParameterLayout
 from .._fitting.param import Param
 from .._fitting.residuals import Residuals, joined
 from .._fitting.restart import flat_point, on_device
 from .._fitting.result import FitResult
-from .._fitting.trees import leaves, map_leaves
 from .._randomness import Randomness
+from .._trees import leaves, map_leaves
 
 Array = NDArray[np.float64]
 
@@ -48,12 +48,10 @@ class Fitted:
             check_data(data)
         self.loss, self.result, self.data = loss, result, data
         with torch.inference_mode(False):
-            self.layout = layout = Layout(_restore(result))
+            self.layout = layout = ParameterLayout(_restore(result))
             self._natural = layout.flatten([result._values[leaf.name].to(leaf.start) for leaf in layout.free])
             layout.start = flat_point(layout, result._values)
-        lower, upper = (
-            host(layout.flatten([layout.bound(leaf, side) for leaf in layout.free])) for side in ("lower", "upper")
-        )
+        lower, upper = map(host, layout.natural_bounds())
         logarithmic = np.repeat([leaf.spec.scale == "log" for leaf in layout.free], layout.sizes)
         self.entries = np.flatnonzero(lower < upper)
         self.center, self.logarithmic = host(self._natural)[self.entries], logarithmic[self.entries]
@@ -189,7 +187,7 @@ def host(values: Tensor) -> Array:
 
 def _restore(result: FitResult) -> Any:
     """The `params` of the fit, with the result's values. Modules keep their own until a layout sets them."""
-    nodes = list(leaves(result._template))
+    nodes = leaves(result._template)
     if any(node is None for node in nodes):
         raise ValueError(
             "This result of fitting a Module came from a file, which does not hold the Module. Load its values with "

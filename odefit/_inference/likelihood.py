@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .._errors import FitError, SolveError
-from .._fitting.layout import summarize
+from .._fitting.display import summarize
 from .fitted import Array, Fitted
 from .identifiability import AGREEMENT, Spectrum, assemble, probe_lengths, stencil
 from .tightening import tightened

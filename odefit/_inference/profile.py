@@ -11,9 +11,8 @@ from torch import Tensor
 
 from .._errors import FitError, warn
 from .._fitting.callback import FitState
-from .._fitting.display import pyplot
+from .._fitting.display import pyplot, summarize
 from .._fitting.driver import Driver
-from .._fitting.layout import summarize
 from .._fitting.restart import QuietObjective, box_of, flat_point, on_device, pinned
 from .._fitting.result import FitResult
 from .._fitting.stages import resolve_stages
@@ -23,7 +22,7 @@ from .fitted import Array, Fitted, host
 from .uncertainty import to_precision
 
 REACH = 1e6  # a profile that is still low this many times the value away, or at this ratio, is open
-MOST_FITS = 120  # on each side
+MAX_FITS = 120  # on each side
 STRIDE = 0.25  # the rise from one point to the next that is aimed at, as a share of the threshold's root
 ITERATIONS = 300
 
@@ -185,7 +184,7 @@ class _Walk:
             return unlimited
         # A value that has run off to a plateau may be any distance from where it matters, so 1 counts as near too.
         reach = self.reach + (max(-sign * self.origin.position, 0.0) if self.logarithmic else 0.0)
-        for _ in range(MOST_FITS):
+        for _ in range(MAX_FITS):
             last = path[-1]
             here, gone = last.position, abs(last.position - self.origin.position)
             room, rounding = abs(bound - here), 4 * self.fitted.eps * abs(here)

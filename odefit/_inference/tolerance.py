@@ -8,9 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from .._fitting.display import html_table, text_table
+from .._fitting.display import html_table, summarize, text_table
 from .._fitting.fit import fit
-from .._fitting.layout import summarize
 from .._fitting.residuals import Residuals
 from .._fitting.restart import params_at
 from .._fitting.result import FitResult
@@ -18,7 +17,7 @@ from ..optimizers._optimizer import Status, check_positive
 from .estimate import estimate
 from .fitted import Fitted, host
 from .tightening import tightened
-from .uncertainty import MOST_ROWS
+from .uncertainty import MAX_ROWS
 
 HEADER = ("parameter", "value", "tighter", "shift", "")
 SHARE_OF_ERROR = 0.1
@@ -114,4 +113,4 @@ def check_tolerance(
         message += " Nothing changed at all: the loss makes no solve, or its tolerance is already at the dtype's limit."
     if not tighter.success:
         message += f" The tighter fit ended as {tighter.status}, so it might move further: {tighter.message}"
-    return ToleranceCheck(bool(moved), message, tighter, list(rows[:MOST_ROWS]))
+    return ToleranceCheck(bool(moved), message, tighter, list(rows[:MAX_ROWS]))

@@ -10,14 +10,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._fitting.display import html_table, text_table
-from .._fitting.layout import summarize
+from .._fitting.display import html_table, summarize, text_table
 from .._fitting.restart import on_device
 from .._fitting.result import FitResult
 from .estimate import Estimate, check_level, estimate
 from .fitted import Array, Fitted
 
-MOST_ROWS = 60
+MAX_ROWS = 60
 STRONG_CORRELATION = 0.99
 
 
@@ -99,13 +98,13 @@ def uncertainty(
         sides = result.at_bounds
         at_bounds = {name: sides[name] for name in names if name in sides}
         rows: list[tuple[str, ...]] = []
-        for name, value, error, low, high in list(zip(names, fitted.center, stderr, *limits, strict=True))[:MOST_ROWS]:
+        for name, value, error, low, high in list(zip(names, fitted.center, stderr, *limits, strict=True))[:MAX_ROWS]:
             flags = ["unidentifiable"] * (name in unidentifiable)
             flags += [f"on the {at_bounds[name]} bound"] if name in at_bounds else []
             value, low, high = (to_precision(each, value, error) for each in (value, low, high))
             rows.append((name, value, f"{error:.3g}", f"{low} to {high}", ", ".join(flags)))
-        if len(names) > MOST_ROWS:
-            rows.append(("...", f"and {len(names) - MOST_ROWS} more", "", "", ""))
+        if len(names) > MAX_ROWS:
+            rows.append(("...", f"and {len(names) - MAX_ROWS} more", "", "", ""))
         lower, upper = (fitted.structured(each, torch.clone) for each in limits)
         return Uncertainty(
             layout.assemble(fitted.structured(stderr, torch.zeros_like)),

@@ -10,9 +10,9 @@ from torch import Tensor, nn
 
 from .._fitting.residuals import Residuals
 from .._fitting.restart import as_argument
-from .._fitting.trees import map_leaves
 from .._inputs import Batched, Dose, to_tensor
 from .._solving.solve import solve
+from .._trees import map_leaves
 from .observations import read_observed, read_sigma, read_times, shape_error
 
 

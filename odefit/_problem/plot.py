@@ -9,8 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._fitting.display import pyplot
-from .._fitting.layout import entry_name
+from .._fitting.display import entry_name, pyplot
 from .._fitting.restart import as_argument
 from .._fitting.result import FitResult
 from .._inference.band import prediction_band
@@ -19,9 +18,9 @@ from .._inputs import Batched
 from .model import Model
 
 CURVE_POINTS = 600
-MOST_PANELS = 24
+MAX_PANELS = 24
 PANELS_ACROSS = 3
-MOST_IN_LEGEND = 10
+MAX_IN_LEGEND = 10
 
 
 def plot_fit(loss: Callable[..., Any], model: Model, result: Any, level: float | None) -> Any:
@@ -32,9 +31,9 @@ def plot_fit(loss: Callable[..., Any], model: Model, result: Any, level: float |
         p = as_argument(result, detach=True) if fitted is None else fitted.argument()
         _, t0, several = model.outline(p)
         columns = model.observed.shape[1 + several :]
-        if columns.numel() > MOST_PANELS:
+        if columns.numel() > MAX_PANELS:
             raise ValueError(
-                f"observed has {columns.numel()} columns, and plot draws at most {MOST_PANELS}. Draw those that matter "
+                f"observed has {columns.numel()} columns, and plot draws at most {MAX_PANELS}. Draw those that matter "
                 "from problem.predict(result, ts)."
             )
         times = model.times.double().expand(len(t0), -1)
@@ -74,7 +73,7 @@ def plot_fit(loss: Callable[..., Any], model: Model, result: Any, level: float |
         below.locator_params(axis="x", nbins=5)
         above.set_ylabel(labels[column])
         below.set(xlabel=model.time_label, ylabel="data − fit" if sigma is None else "(data − fit) / σ")
-    if 1 < len(t0) <= MOST_IN_LEGEND:
+    if 1 < len(t0) <= MAX_IN_LEGEND:
         figure.legend(*panels[0][0].get_legend_handles_labels(), loc="outside right upper", frameon=False)
     return figure
 

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from .._fitting.display import html_table, pyplot, scale_loss_axis, text_table
-from .._fitting.layout import Layout
+from .._fitting.layout import ParameterLayout
 from .._fitting.objective import LossObjective
 from .._fitting.progress import is_interactive, open_bar
 from .._fitting.restart import check_fit_options, on_device
@@ -25,7 +25,7 @@ from .starts import SAMPLERS, draw, window
 from .workers import Job, Outcome, Outcomes, run_here, run_on
 
 HEADER = ("optimum", "loss", "starts")
-MOST_ROWS = 10
+MAX_ROWS = 10
 REFUSED = {
     "checkpoint": "its fits would share the file. Save each result instead",
     "process_group": "its starts are independent. Spread them with executor=",
@@ -81,8 +81,8 @@ class Multistart:
 
     def _rows(self) -> list[tuple[str, ...]]:
         rows = [(str(number), f"{each.loss:.7g}", str(each.count)) for number, each in enumerate(self.optima, 1)]
-        rest = sum(each.count for each in self.optima[MOST_ROWS:])
-        return [*rows[:MOST_ROWS], *[("...", "higher", str(rest))] * bool(rest)]
+        rest = sum(each.count for each in self.optima[MAX_ROWS:])
+        return [*rows[:MAX_ROWS], *[("...", "higher", str(rest))] * bool(rest)]
 
     def __repr__(self) -> str:
         return "\n".join([self._headline(), text_table([HEADER, *self._rows()]), *self._notes])
@@ -132,7 +132,7 @@ def multistart(
     check_fit_options("multistart", fit_options, REFUSED)
     progress = fit_options.pop("progress", None)
     with torch.inference_mode(False), torch.enable_grad():
-        layout, generator = Layout(params), np.random.default_rng(seed)
+        layout, generator = ParameterLayout(params), np.random.default_rng(seed)
         lower, upper = window(layout, spread)
         points = [None, *(draw(lower, upper, starts - 1, sampler, generator) if starts > 1 else ())]
         plan = list(zip(points, generator.integers(2**32, size=starts).tolist(), strict=True))

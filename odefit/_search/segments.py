@@ -11,13 +11,13 @@ from torch import Tensor
 from .._errors import SolveError
 from .._fitting.backward import gradients
 from .._fitting.jacobian import jacobian_times
-from .._fitting.layout import Layout
+from .._fitting.layout import ParameterLayout
 from .._fitting.residuals import Residuals
 from .._fitting.restart import QuietObjective
-from .._fitting.trees import map_leaves
 from .._inputs import Batched, Dose, to_tensor
 from .._problem.model import Model
 from .._solving.solve import solve
+from .._trees import map_leaves
 from ..optimizers._objective import Point
 from ..optimizers._vectors import scattered
 
@@ -158,7 +158,7 @@ class SegmentObjective(QuietObjective):
     No residual depends on two nodes of the same parity, so those share a direction (Curtis, Powell and Reid, 1974).
     """
 
-    def __init__(self, segments: Segments, weights: Tensor, layout: Layout) -> None:
+    def __init__(self, segments: Segments, weights: Tensor, layout: ParameterLayout) -> None:
         """`weights` are those of the gaps. The loss's one extra is the data's share of it."""
 
         def loss(both: tuple[Any, Tensor]) -> tuple[Residuals, Tensor]:

@@ -16,7 +16,7 @@ from .._errors import FitError, SolveError
 from .._fitting.callback import resolve_callbacks
 from .._fitting.driver import Driver
 from .._fitting.fit import fit
-from .._fitting.layout import Layout
+from .._fitting.layout import ParameterLayout
 from .._fitting.objective import LossObjective
 from .._fitting.restart import QuietObjective, check_fit_options, flat_point, on_device, params_at
 from .._fitting.result import FitResult
@@ -28,7 +28,7 @@ from .segments import SegmentObjective, Segments, Span
 from .starts import draw, window
 
 TIMES_PER_SEGMENT = 4
-MOST_NODE_VALUES = 600  # by default; a step's factorisation grows with their cube
+MAX_NODE_VALUES = 600  # by default; a step's factorisation grows with their cube
 MOST_FOR_LM = 1500
 STAGE_ITERATIONS = 60
 GAP_WEIGHTS = (1.0, 4.0, 20.0, 200.0, 5000.0)
@@ -83,7 +83,7 @@ def fit_shooting(
         if count is not None:
             check_count(name, count, least)
     with torch.inference_mode(False), torch.enable_grad():
-        layout = Layout(params)
+        layout = ParameterLayout(params)
         search = _Search(problem, layout, optimizer or _default_optimizer(layout), fit_options)
         with layout.preserved():
             result = search.run(segments)
@@ -91,12 +91,14 @@ def fit_shooting(
         return result
 
 
-def _default_optimizer(layout: Layout) -> str:
+def _default_optimizer(layout: ParameterLayout) -> str:
     return "lm" if layout.size <= MOST_FOR_LM else "lbfgs"
 
 
 class _Search:
-    def __init__(self, problem: Problem, layout: Layout, optimizer: OptimizerSpec, options: dict[str, Any]) -> None:
+    def __init__(
+        self, problem: Problem, layout: ParameterLayout, optimizer: OptimizerSpec, options: dict[str, Any]
+    ) -> None:
         self.problem, self.layout, self.optimizer, self.options = problem, layout, optimizer, options
         self.model = model = problem._model
         self.began, self.evals = time.perf_counter(), 0
@@ -117,7 +119,7 @@ class _Search:
         most = max(1, *map(len, self.span.marks))
         if segments is not None and segments > most:
             raise ValueError(f"segments={segments}, but the data has only {most} times after t0. Use at most {most}.")
-        affordable = min(most, 1 + MOST_NODE_VALUES // self.span.initial.numel())
+        affordable = min(most, 1 + MAX_NODE_VALUES // self.span.initial.numel())
         count = segments or min(affordable, max(2, most // TIMES_PER_SEGMENT))
         # A wrong basin can take a thousand iterations to get to the bottom of, so only the winner is given them.
         is_lm = self.optimizer == "lm" and self.options.get("max_iter") is None
@@ -227,7 +229,7 @@ class _Search:
         """Fit ever more of the data, each time from the last fit."""
         share = min(max(0.05, (len(x) + 2) / self.count), 0.5)
         while share < until:
-            self._descend(QuietObjective(self.span.shortened(share), Layout(params_at(self.layout, x))))
+            self._descend(QuietObjective(self.span.shortened(share), ParameterLayout(params_at(self.layout, x))))
             x, share = self.latest, share * HORIZON_GROWTH
         return x
 
@@ -247,7 +249,7 @@ class _Search:
         sizes = sizes.where(sizes > 0, sizes.max()).where(sizes.max() > 0, 1.0)
         unit = (math.sqrt(self.variation / self.count) or 1.0) / sizes
         for weight in GAP_WEIGHTS:
-            objective = SegmentObjective(segments, weight * unit, Layout((params_at(self.layout, x), nodes)))
+            objective = SegmentObjective(segments, weight * unit, ParameterLayout((params_at(self.layout, x), nodes)))
             try:
                 result = self._descend(objective)
             except FitError:

@@ -5,7 +5,7 @@ import warnings
 
 import numpy as np
 
-from .._fitting.layout import Layout
+from .._fitting.layout import ParameterLayout
 from .._fitting.restart import box_of
 from .._inference.fitted import Array, host
 
@@ -13,7 +13,7 @@ SAMPLERS = ("lhs", "sobol")
 MOST_FOR_SOBOL = 21_201  # SciPy has direction numbers for no more
 
 
-def window(layout: Layout, spread: float) -> tuple[Array, Array]:
+def window(layout: ParameterLayout, spread: float) -> tuple[Array, Array]:
     """The range to draw each flat entry from: its bounds if it has both, and else the start's surroundings."""
     box = box_of(layout)
     start, lower, upper = host(layout.start), host(box.lower), host(box.upper)

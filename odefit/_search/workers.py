@@ -15,7 +15,7 @@ import numpy as np
 import torch
 
 from .._fitting.fit import fit
-from .._fitting.layout import Layout
+from .._fitting.layout import ParameterLayout
 from .._fitting.restart import on_device, params_at
 from .._fitting.result import FitResult
 from .._fitting.stages import OptimizerSpec
@@ -37,7 +37,7 @@ class Job:
 
     def run(self, point: Array | None, seed: int | None) -> Outcome:
         """Fit from a flat point, or from `params` themselves. `seed` is for a loss that draws random numbers."""
-        layout = Layout(self.params)
+        layout = ParameterLayout(self.params)
         with layout.preserved(), ExitStack() as stack:
             if seed is not None:
                 randomness = Randomness.of_fit(layout.device, self.options.get("data"))

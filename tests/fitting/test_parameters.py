@@ -4,6 +4,7 @@ import copy
 import math
 from collections import OrderedDict, namedtuple
 
+import lmfit
 import numpy as np
 import pandas as pd
 import pytest
@@ -198,3 +199,47 @@ def test_a_module_of_one_matrix_in_either_memory_order(transposed):
     torch.testing.assert_close(net.weight.detach(), weight, rtol=0, atol=1e-6)
     first = states[0]
     assert first.loss == pytest.approx((X @ (first.params["weight"] - weight).T).square().sum().item())
+
+
+def test_lmfits_bounds_and_fixed_values_are_honoured():
+    start = lmfit.create_params(a={"value": 0, "max": 1}, b={"value": 5, "vary": False}, c={"value": 9, "min": -1})
+
+    def loss(p):
+        return odefit.Residuals(torch.stack(list(p.values())), [2.0, 2.0, 2.0], sigma=1.0)
+
+    result = odefit.fit(loss, start, "lm")
+    assert {name: value.item() for name, value in result.params.items()} == pytest.approx({"a": 1, "b": 5, "c": 2})
+    assert result.at_bounds == {"a": "upper"}
+    assert odefit.uncertainty(loss, result).names == ["a", "c"]
+    assert start["c"].value == 9
+    with pytest.raises(TypeError, match="lower_bounds"):
+        odefit.sciml_train(loss, start, lower_bounds=0)
+
+
+def test_lmfits_expressions_are_refused_in_a_fit_and_evaluated_in_a_prediction():
+    start = lmfit.create_params(half={"value": 0.25, "vary": False}, rate={"expr": "2 * half"})
+    problem = odefit.Problem(lambda t, y, p: -p["rate"] * y, 1.0, [0, 2], [1.0, 0.4])
+    with pytest.raises(ValueError, match=r"rate has lmfit's expr='2 \* half'"):
+        odefit.fit(problem, start)
+    assert problem.predict(start)[1].item() == pytest.approx(math.exp(-1))
+
+
+@pytest.mark.parametrize(
+    ("start", "pick"),
+    [
+        ({"a.b": 0.0, "a": {"b": 0.0}}, lambda p: (p["a.b"], p["a"]["b"])),
+        ({1: 0.0, "1": 0.0}, lambda p: (p[1], p["1"])),
+        ({"x[0]": 0.0, "x": [0.0]}, lambda p: (p["x[0]"], p["x"][0])),
+    ],
+)
+def test_parameters_whose_names_collide_stay_apart(start, pick, tmp_path):
+    def loss(p):
+        first, second = pick(p)
+        return odefit.Residuals(torch.stack([first, 10 * second]), [1.0, 2.0], sigma=1.0)
+
+    odefit.fit(loss, start, "lm").save(tmp_path / "fit.pt")
+    result = odefit.load(tmp_path / "fit.pt")
+    errors = odefit.uncertainty(loss, result)
+    assert pick(errors.stderr) == pytest.approx((1.0, 0.1))
+    uppers = [odefit.profile(loss, result, name).interval[1] for name in errors.names]
+    assert uppers == pytest.approx([1 + 1.96, 0.2 + 0.196], rel=1e-3)

@@ -5,7 +5,7 @@ from scipy import optimize
 
 import odefit
 from odefit import Batched, Dose, Param, Problem, Signal, fit_shooting
-from odefit._fitting.layout import Layout
+from odefit._fitting.layout import ParameterLayout
 from odefit._fitting.objective import LossObjective
 from odefit._search.segments import SegmentObjective, Segments, Span
 from tests.fit_models import PREDATION, decay, noisy, predation, reference, tensor
@@ -111,7 +111,7 @@ def test_the_jacobian_of_the_segments_matches_differences(observe, sparse, monke
         predation, Batched([[1.0, 1.0], [2.0, 1.0]]), TS[:13], [DATA[:13]] * 2, observe=observe, rtol=1e-10
     )
     segments = Segments(Span(problem._model, tensor(PREDATION)), 4)
-    layout = Layout((PREDATION, noisy(np.ones((2, 3, 2)), 0.1)))
+    layout = ParameterLayout((PREDATION, noisy(np.ones((2, 3, 2)), 0.1)))
     objective = SegmentObjective(segments, tensor([2.0, 3.0]), layout)
     _, jacobian = objective.linearize(objective.compute(layout.start, "residuals"), False)
     residuals = lambda x: objective.loss(layout.snapshot(tensor(x)))[0].vector.numpy()  # noqa: E731
