@@ -9,9 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ._methods.control import Limits, Progress, Status
-from ._methods.tableaus import Method
-from ._recording.field import Field
+from ._ode.controller import Limits, Progress, Status
+from ._ode.tableaus import Method
+from ._tracing.field import Field
 
 # Columns of the clock. After these come the knots from 0 to the horizon, then the sorted output times.
 # Knots and outputs are distances from the origin, t0.

@@ -40,7 +40,7 @@ def test_no_file_imports_itself_by_way_of_others():
 
 def test_no_part_imports_itself_by_way_of_others():
     order = list(TopologicalSorter(PARTS).static_order())
-    assert order.index("_methods") < order.index("_solving") < order.index("_inference")
+    assert order.index("_ode") < order.index("_solving") < order.index("_inference")
     assert order.index("_fitting") < order.index("_inference") < order.index("_problem") < order.index("_search")
 
 
@@ -49,5 +49,5 @@ def test_the_solver_knows_nothing_of_fitting():
 
 
 def test_fitting_never_calls_the_solver():
-    assert not PARTS["_fitting"] & {"_solving", "_recording", "_native", "_eager", "_methods"}
+    assert not PARTS["_fitting"] & {"_solving", "_tracing", "_native", "_eager", "_ode"}
     assert not PARTS["optimizers"]

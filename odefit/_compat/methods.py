@@ -4,7 +4,7 @@ from dataclasses import replace
 from functools import cache
 from typing import Any
 
-from .._methods.tableaus import BOSH3, DOPRI5, EULER, HEUN, RODAS5P, TSIT5, Method, hermite_bends
+from .._ode.tableaus import BOSH3, DOPRI5, EULER, HEUN, RODAS5P, TSIT5, Method, hermite_bends
 
 # Hairer, Nørsett and Wanner, Solving ODEs I, tables II.1.1 and II.1.2. Without bends, outputs inside a step lie on its
 # chord, as they do in torchdiffeq.

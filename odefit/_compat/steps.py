@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .._errors import warn
 from .._inputs import to_tensor
-from .._methods.tableaus import Method
+from .._ode.tableaus import Method
 from .._solving.options import check_count, check_number
 from .methods import find_method, with_cubic_outputs
 

@@ -13,12 +13,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._recording.operations import CASTS, COMPILED, LIKE, Kind, describe
-from .._recording.tape import Call
 from .._task import Task
+from .._tracing.operations import CASTS, COMPILED, LIKE, Kind, describe
+from .._tracing.replay import replay_of
+from .._tracing.trace import Call
 from .evaluation import evaluator_for
 from .graphs import OUTPUTS, SLOPE, Parts, RoundGraph, Y
-from .replay import replay_of
 from .stepper import Carry, Move, Round, Sources, Stepper
 
 _MOST_STEP_ELEMENTS = 2048  # that one step adds to a call; beyond it the Jacobians cost more than the calls they save
@@ -29,12 +29,12 @@ _MAPPED = CASTS | COMPILED | LIKE
 
 def bundle_length(task: Task) -> int:
     """The most steps to take side by side, or zero if that does not pay."""
-    tape = task.field.tape
-    if tape is None or task.members is not None or task.checkpoints is not None or not all(map(_maps, tape.calls)):
+    trace = task.field.trace
+    if trace is None or task.members is not None or task.checkpoints is not None or not all(map(_maps, trace.calls)):
         return 0
     copies = _carry_size(task) * (task.size if task.method.implicit else 1)
-    elements = copies * replay_of(tape, task.field.batched).widest
-    length = _MOST_ELEMENTS // (elements * (len(tape.calls) + 4))
+    elements = copies * replay_of(trace, task.field.batched).widest
+    length = _MOST_ELEMENTS // (elements * (len(trace.calls) + 4))
     return length if elements <= _MOST_STEP_ELEMENTS and length >= _FEWEST_STEPS else 0
 
 

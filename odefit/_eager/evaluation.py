@@ -1,4 +1,4 @@
-"""Evaluates a field in torch: by replaying its tape where it has one, and otherwise by calling f under watch."""
+"""Evaluates a field in torch: by replaying its trace where it has one, and otherwise by calling f under watch."""
 
 import contextlib
 from abc import ABC, abstractmethod
@@ -10,11 +10,11 @@ from torch import Tensor
 
 from .._inputs import tensors_in
 from .._randomness import RandomState
-from .._recording.field import check_result, needed_flags, origins, refuse_cuts, watch
-from .._recording.recorder import Recorder
-from .._recording.tape import GRADIENT, Tape, assemble
 from .._task import Task
-from .replay import replay_of
+from .._tracing.field import check_result, needed_flags, origins, refuse_cuts, watch
+from .._tracing.recorder import Recorder
+from .._tracing.replay import replay_of
+from .._tracing.trace import GRADIENT, Trace, assemble
 
 # f of the time and the flat state: `(size,)` for one system, and `(members, size)` for an ensemble.
 Slope = Callable[[Any, Tensor], Tensor]
@@ -34,7 +34,7 @@ def changed(what: str) -> RuntimeError:
 class Evaluator(ABC):
     """Gives f on flat states."""
 
-    opaque = False  # whether f has no tape
+    opaque = False  # whether f has no trace
     grad_mode = False  # whether the solve began with autograd on, and f may yet meet tensors that need a gradient
     unseen = 0  # which of time and state f uses in a way that autograd cannot follow
 
@@ -74,18 +74,18 @@ class Evaluator(ABC):
 
 
 class Replayed(Evaluator):
-    def __init__(self, task: Task, tape: Tape) -> None:
+    def __init__(self, task: Task, trace: Trace) -> None:
         super().__init__(task)
-        self._tape = tape
-        self._callable = task.members is None and not tape.altered  # whether f itself may stand in for its tape
+        self._trace = trace
+        self._callable = task.members is None and not trace.altered  # whether f itself may stand in for its trace
 
     def bind(self, inputs: Sequence[Tensor], batched: Sequence[bool], row: Tensor | None) -> tuple[Slope, bool]:
-        field, replay, many = self.field, replay_of(self._tape, tuple(batched)), self.task.members is not None
+        field, replay, many = self.field, replay_of(self._trace, tuple(batched)), self.task.members is not None
         is_large = replay.widest > _MOST_REPLAYED_ELEMENTS
         if is_large and self._callable and all(a is b for a, b in zip(inputs, field.inputs, strict=True)):
             return self._flattened(lambda t, y: assemble(field.model(t, y, inputs[: field.parameters]), y)), True
         f = self._flattened(replay.bind(inputs, field.numbers, many))
-        others = [None if self._tape.row is None else row, *(x for x, own in zip(inputs, batched, strict=True) if own)]
+        others = [None if self._trace.row is None else row, *(x for x, own in zip(inputs, batched, strict=True) if own)]
         if not many:
             return lambda t, y: f(t, y, *others), replay.uses_time
         axes = [None if x is None else 0 for x in others]
@@ -210,4 +210,4 @@ class Watched(Evaluator):
 
 
 def evaluator_for(task: Task) -> Evaluator:
-    return Watched(task) if task.field.tape is None else Replayed(task, task.field.tape)
+    return Watched(task) if task.field.trace is None else Replayed(task, task.field.trace)

@@ -8,8 +8,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from .._methods.control import Progress, Status
-from .._methods.steps import Step
+from .._ode.controller import Progress, Status
+from .._ode.steps import Step
 from .._task import Outcome
 from .outputs import dense_output, output_places, place_outputs
 from .scalars import PerMember, rows_of

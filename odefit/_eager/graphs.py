@@ -6,8 +6,8 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from .._recording.ledger import next_node
 from .._task import FIRST_INPUT
+from .._tracing.ledger import next_node
 from .outputs import dense_output
 from .stepper import Carry, Round, Sources, Stepper
 

@@ -10,8 +10,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from .._methods import steps
-from .._methods.steps import Scalar, Step, Vector
+from .._ode import steps
+from .._ode.steps import Scalar, Step, Vector
 from .scalars import PerMember
 from .stepper import Stepper
 from .system import moved

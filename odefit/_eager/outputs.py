@@ -8,8 +8,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from .._methods.steps import Step, mean_slope
-from .._methods.tableaus import Method
+from .._ode.steps import Step, mean_slope
+from .._ode.tableaus import Method
 from .stepper import Indices, Round, Start, Stepper
 from .system import moved
 

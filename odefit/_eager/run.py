@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .._checkpoints import Checkpoints
-from .._methods.steps import Step
+from .._ode.steps import Step
 from .._task import STORAGE_BYTES, Outcome, Task
 from .bundles import Bundle, stretches
 from .evaluation import changed, evaluator_for

@@ -8,8 +8,8 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from .._methods.control import Progress
-from .._methods.shadow import Shadow
+from .._ode.controller import Progress
+from .._ode.gradient_control import Shadow
 
 PerMember = Any
 Record = TypeVar("Record", Progress, Shadow)

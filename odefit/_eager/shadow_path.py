@@ -1,4 +1,4 @@
-"""The shadow trajectory that controls the gradient's error, in the torch engine. See `_methods.shadow`."""
+"""The shadow trajectory that controls the gradient's error, in the torch engine. See `_ode.gradient_control`."""
 
 from contextlib import nullcontext
 from typing import Any
@@ -7,11 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._methods import shadow
-from .._methods.control import Progress
-from .._methods.shadow import Gauges, Path, Shadow
-from .._methods.steps import Scalar, Vector, take_step
-from .._recording.field import make_tape
+from .._ode import gradient_control as shadow
+from .._ode.controller import Progress
+from .._ode.gradient_control import Gauges, Path, Shadow
+from .._ode.steps import Scalar, Vector, take_step
+from .._tracing.field import make_trace
 from .meters import Meter, largest_eigenvalue
 from .scalars import PerMember, filled, rows_of
 from .stepper import Indices, Start, Stepper
@@ -26,8 +26,8 @@ class ShadowPath:
     def __init__(self, stepper: Stepper, meter: Meter, y: Tensor) -> None:
         self._stepper, self._meter, task = stepper, meter, stepper.task
         self._scalars = filled(Shadow, task.members)
-        tape = task.field.tape or make_tape(task.field.recorder, None)
-        self._precision = shadow.Precision.of(task.method, task.tolerances.rtol, tape.rounding())
+        trace = task.field.trace or make_trace(task.field.recorder, None)
+        self._precision = shadow.Precision.of(task.method, task.tolerances.rtol, trace.rounding())
         self._floor, self._direction = meter.constant(task.tolerances.floor), meter.constant(shadow.pattern(task.size))
         self._offset = self._activity = self._next_offset = self._next_activity = meter.vector(torch.zeros_like(y))
         self._pull = self._scalars.gain

@@ -6,10 +6,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._methods import control, steps
-from .._methods.control import Progress, Trial
-from .._methods.shadow import Gauges, Path
-from .._methods.steps import Step
+from .._ode import controller as control
+from .._ode import steps
+from .._ode.controller import Progress, Trial
+from .._ode.gradient_control import Gauges, Path
+from .._ode.steps import Step
 from .._task import FIRST_KNOT, LAST_SEGMENT
 from .meters import largest_eigenvalue, meter_for
 from .scalars import PerMember, filled, rows_of

@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from .._methods.steps import Step, take_step
+from .._ode.steps import Step, take_step
 from .._randomness import RandomState
 from .._task import DIRECTION, END, FIRST_KNOT, ORIGIN, Task
 from .evaluation import Evaluator, changed

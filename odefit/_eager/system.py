@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from .._inputs import tensors_in
-from .._recording.tape import STATE, TIME
 from .._task import EARLIEST, LATEST
+from .._tracing.trace import STATE, TIME
 from .evaluation import Evaluator, Slope
 
 

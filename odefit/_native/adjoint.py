@@ -3,14 +3,14 @@
 import contextlib
 from collections.abc import Iterator, Sequence
 
-from .._methods.control import Progress
-from .._methods.steps import curve_of, take_step
+from .._ir import graph as g
+from .._ir.derivatives import jvp, vjp
+from .._ir.graph import F64, Node, Operand
+from .._ode.controller import Progress
+from .._ode.steps import curve_of, take_step
 from .._task import FIRST_INPUT, FIRST_KNOT, ORIGIN
-from . import graph as g
-from .derivatives import jvp, vjp
-from .graph import F64, Node, Operand
+from .._tracing.lowering import Lowered
 from .kernel import Compiled
-from .lowering import Lowered
 from .model import Shape, interpolate
 from .sweep import Sweep
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from .graph import Index, Loops
+from .._ir.graph import Index, Loops
 from .ir import Code, Offset, vector
 
 _MOST_UNROLLED = 6

@@ -7,9 +7,10 @@ from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
-from . import array_loops, linear_solver, short_solver
-from . import graph as g
-from .graph import ELEMENTWISE, F64, Function, Node
+from .._ir import graph as g
+from .._ir import short_solver
+from .._ir.graph import ELEMENTWISE, F64, Function, Node
+from . import array_loops, linear_solver
 from .instructions import constant, inline, instruction
 from .ir import BYTES, SCALARS, Code, Module, Offset, number, vector
 

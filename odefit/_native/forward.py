@@ -3,15 +3,17 @@
 import math
 from typing import Any, TypeVar
 
-from .._methods import control, shadow, steps
-from .._methods.control import Limits, Progress, Status, Trial
-from .._methods.shadow import Path, Precision, Shadow
-from .._methods.steps import curve_of
+from .._ir import graph as g
+from .._ir.graph import F64, Node
+from .._ode import controller as control
+from .._ode import gradient_control as shadow
+from .._ode import steps
+from .._ode.controller import Limits, Progress, Status, Trial
+from .._ode.gradient_control import Path, Precision, Shadow
+from .._ode.steps import curve_of
 from .._task import FIRST_KNOT, LAST_SEGMENT
-from . import graph as g
-from .graph import F64, Node
+from .._tracing.lowering import Lowered
 from .kernel import Compiled
-from .lowering import Lowered
 from .model import Shape, System, interpolate
 from .sweep import Sweep
 

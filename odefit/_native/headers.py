@@ -7,11 +7,11 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from .._methods.control import Limits
-from .._methods.shadow import Precision, pattern
-from .._methods.tableaus import Method
-from .._recording.tape import Y_SLOT, Tape
+from .._ode.controller import Limits
+from .._ode.gradient_control import Precision, pattern
+from .._ode.tableaus import Method
 from .._task import FIRST_INPUT, Tolerances
+from .._tracing.trace import Y_SLOT, Trace
 
 # The first of `Task.tensors`, whose sizes a kernel learns from its settings. The field's inputs come after them.
 TABLES = ("y0", "clock", "table", "jumps")
@@ -53,16 +53,16 @@ class Layout(NamedTuple):
 
 
 class Headers:
-    def __init__(self, tape: Tape, layout: Layout, job_size: int) -> None:
+    def __init__(self, trace: Trace, layout: Layout, job_size: int) -> None:
         """`job_size` is the number of members in a job."""
         method, tolerances, needs, members = layout.method, layout.tolerances, layout.needs, layout.members or 1
-        n, *inputs = (math.prod(tape.slots[slot].shape) for slot in (Y_SLOT, *tape.inputs))
-        (segments, columns), dtype = layout.table or (0, 0), tape.slots[Y_SLOT].dtype or torch.float64
+        n, *inputs = (math.prod(trace.slots[slot].shape) for slot in (Y_SLOT, *trace.inputs))
+        (segments, columns), dtype = layout.table or (0, 0), trace.slots[Y_SLOT].dtype or torch.float64
         tables = [n, layout.clock_columns, segments * columns, segments * n]
         self.state_size = n
         shared = (
             *layout.limits,
-            *Precision.of(method, tolerances.rtol, tape.rounding()),
+            *Precision.of(method, tolerances.rtol, trace.rounding()),
             *(tolerances.rtol, layout.outputs, layout.clock_columns - layout.outputs),
             *(layout.differentiated, needs[2] or needs[3]),
             *tables,

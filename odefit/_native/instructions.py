@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from functools import cache
 
-from . import graph as g
-from .graph import F32, F64, Node
+from .._ir import graph as g
+from .._ir.graph import F32, F64, Node
+from .._ir.vector_math import EXPANSIONS
 from .ir import SCALARS, Code, number, vector
-from .vector_math import EXPANSIONS
 
 _ARITHMETIC = {"add": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv", "fmod": "frem"}
 _COMPARISONS = {"lt": "olt", "le": "ole", "eq": "oeq", "ne": "une"}

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from .graph import F32, F64
+from .._ir.graph import F32, F64
 
 SCALARS = {F32: "float", F64: "double"}
 BYTES = {F32: 4, F64: 8}

@@ -14,9 +14,9 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
-from . import graph as g
+from .._ir import graph as g
+from .._ir.graph import F64, Node, Operand
 from .codegen import SHORT, Block
-from .graph import F64, Node, Operand
 from .ir import Arena, Code, Module, Offset, vector
 
 _SIGNATURE = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_char_p] * 2, *[ctypes.c_void_p] * 3, ctypes.c_int64)

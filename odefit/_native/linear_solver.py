@@ -6,7 +6,7 @@ last-plus-one row that is not zero. Zeros are skipped, so a banded matrix costs 
 
 from collections.abc import Iterator
 
-from .graph import F64
+from .._ir.graph import F64
 from .instructions import constant
 from .ir import BYTES, Code, Module, Offset, vector
 

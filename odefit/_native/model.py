@@ -4,14 +4,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from .._methods.steps import mean_slope
-from .._methods.tableaus import Method
+from .._ir import graph as g
+from .._ir.derivatives import active_nodes, forward_function
+from .._ir.graph import F64, Function, Node
+from .._ode.steps import mean_slope
+from .._ode.tableaus import Method
 from .._task import EARLIEST, LATEST
-from . import graph as g
-from .derivatives import active_nodes, forward_function
-from .graph import F64, Function, Node
+from .._tracing.lowering import Lowered
 from .linear_solver import storage
-from .lowering import Lowered
 
 
 class Shape(NamedTuple):

@@ -1,17 +1,17 @@
-"""Measures and lowers a tape, and keeps its kernels."""
+"""Measures and lowers a trace, and keeps its kernels."""
 
 import math
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from .._recording.tape import MOST_TAPES, Y_SLOT, Tape
-from . import graph as g
+from .._ir import graph as g
+from .._tracing.lowering import Lowered, Unsupported, lower
+from .._tracing.trace import MAX_TRACES, Y_SLOT, Trace
 from .adjoint import AdjointSweep, TangentSweep
 from .forward import ForwardSweep
 from .headers import Layout
 from .kernel import Compiled
-from .lowering import Lowered, Unsupported, lower
 from .model import Shape
 
 LANES = 8
@@ -27,17 +27,17 @@ class Size(NamedTuple):
     largest: int
 
 
-@lru_cache(maxsize=MOST_TAPES)
-def measure(tape: Tape) -> Size:
-    sizes = [math.prod(slot.shape) for slot in tape.slots]
+@lru_cache(maxsize=MAX_TRACES)
+def measure(trace: Trace) -> Size:
+    sizes = [math.prod(slot.shape) for slot in trace.slots]
     return Size(sum(sizes), max(sizes))
 
 
-def beyond_reach(tape: Tape) -> str | None:
-    """Why a tape is too large to compile."""
-    if len(tape.calls) > MOST_CALLS:
-        return f"f makes {len(tape.calls)} torch calls, and the limit is {MOST_CALLS}"
-    if (largest := measure(tape).largest) > _MOST_ELEMENTS:
+def beyond_reach(trace: Trace) -> str | None:
+    """Why a trace is too large to compile."""
+    if len(trace.calls) > MOST_CALLS:
+        return f"f makes {len(trace.calls)} torch calls, and the limit is {MOST_CALLS}"
+    if (largest := measure(trace).largest) > _MOST_ELEMENTS:
         return f"f uses a tensor of {largest} elements, and the limit is {_MOST_ELEMENTS}"
     return None
 
@@ -48,10 +48,10 @@ class Analysis(NamedTuple):
     work: int = 0  # arithmetic operations in one call of f
 
 
-@lru_cache(maxsize=MOST_TAPES)
-def analyse(tape: Tape) -> Analysis:
+@lru_cache(maxsize=MAX_TRACES)
+def analyse(trace: Trace) -> Analysis:
     try:
-        lowered = lower(tape)
+        lowered = lower(trace)
     except Unsupported as error:
         return Analysis(None, error.position)
     nodes = [x for x in g.topological([lowered.slope]) if x.args]
@@ -59,7 +59,7 @@ def analyse(tape: Tape) -> Analysis:
 
 
 class Program:
-    """The kernels for one tape and shape. Those of derivatives are compiled when they are first needed."""
+    """The kernels for one trace and shape. Those of derivatives are compiled when they are first needed."""
 
     def __init__(self, lowered: Lowered, shape: Shape, work: int) -> None:
         self.lowered, self.shape = lowered, shape
@@ -77,17 +77,17 @@ class Program:
         return kernel
 
 
-def program_for(tape: Tape, layout: Layout) -> Program:
+def program_for(trace: Trace, layout: Layout) -> Program:
     # Lanes pay when most are filled and their copies of the data still fit in the cache.
-    footprint = measure(tape).elements + layout.method.implicit * math.prod(tape.slots[Y_SLOT].shape) ** 2
+    footprint = measure(trace).elements + layout.method.implicit * math.prod(trace.slots[Y_SLOT].shape) ** 2
     lanes = LANES if (layout.members or 1) >= 3 and footprint <= 8192 else 1
     columns = layout.table[1] if layout.table else 0
-    return _program(tape, Shape(layout.method, lanes, tape.batched, columns, layout.infused, layout.dosed))
+    return _program(trace, Shape(layout.method, lanes, trace.batched, columns, layout.infused, layout.dosed))
 
 
 @lru_cache(maxsize=_MOST_PROGRAMS)
-def _program(tape: Tape, shape: Shape) -> Program:
-    analysis = analyse(tape)
+def _program(trace: Trace, shape: Shape) -> Program:
+    analysis = analyse(trace)
     if analysis.lowered is None:
         raise ValueError("Only a field without an obstacle can be compiled.")
     return Program(analysis.lowered, shape, analysis.work)

@@ -17,9 +17,9 @@ import torch
 from torch import Tensor
 
 from .._checkpoints import Checkpoints
-from .._methods.control import Progress, Status
-from .._recording.tape import Y_SLOT, Tape
+from .._ode.controller import Progress, Status
 from .._task import STORAGE_BYTES, Outcome, Task
+from .._tracing.trace import Y_SLOT, Trace
 from .adjoint import AdjointSweep, TangentSweep
 from .headers import Headers, Layout
 from .kernel import Compiled
@@ -46,13 +46,13 @@ class _Job:
 class _Setup:
     """All that a run derives from its layout, which the thousands of solves of a fit share."""
 
-    def __init__(self, tape: Tape, checkpoints: int | None, *fields: Any) -> None:
+    def __init__(self, trace: Trace, checkpoints: int | None, *fields: Any) -> None:
         self.layout = layout = Layout(*fields)
-        self.program = program = program_for(tape, layout)
+        self.program = program = program_for(trace, layout)
         lanes, record_bytes, members = program.shape.lanes, program.forward.record_bytes, layout.members or 1
         blocks = max(math.ceil(_JOB_WORK / program.step_work), math.ceil(members / lanes / _MOST_JOBS))
-        self.headers = Headers(tape, layout, blocks * lanes)
-        jobs, state = len(self.headers.jobs), tape.slots[Y_SLOT].shape
+        self.headers = Headers(trace, layout, blocks * lanes)
+        jobs, state = len(self.headers.jobs), trace.slots[Y_SLOT].shape
         self.output_shape = (*([members] if layout.members else []), layout.outputs, *state)
         self.room = STORAGE_BYTES // jobs if checkpoints is None else checkpoints * record_bytes  # for each job
         # The gradient of a tensor that the members share has a row for each lane of each job, so no two collide.
@@ -86,7 +86,7 @@ class NativeRun:
         y0, table, numbers, members = task.y0, task.table, task.field.numbers, task.members or 1
         self._tensors, addresses, needs = _plain(task.tensors, y0.dtype)
         self._setup = setup = _setup(
-            task.field.tape, task.checkpoints, task.method, task.tolerances, task.limits, task.members, task.outputs,
+            task.field.trace, task.checkpoints, task.method, task.tolerances, task.limits, task.members, task.outputs,
             task.clock.shape[1], table if table is None else table.shape[1:], task.jumps is not None, task.infused,
             task.differentiated, needs, tuple(task.batched) if task.members else (False,) * len(needs),
         )  # fmt: skip

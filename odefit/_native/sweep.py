@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from .._ir import graph as g
+from .._ir.graph import F64, Node, Operand
 from .._task import DIRECTION, END, ORIGIN
-from . import graph as g
-from .graph import F64, Node, Operand
+from .._tracing.lowering import Lowered
 from .headers import SETTINGS, array_names
 from .kernel import Kernel
-from .lowering import Lowered
 from .model import Model, Shape, Span, System
 
 

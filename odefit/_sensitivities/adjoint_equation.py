@@ -19,10 +19,10 @@ from .._eager.evaluation import Evaluator, Slope
 from .._eager.graphs import add_to, keyed_gradients
 from .._eager.stepper import Stepper
 from .._eager.system import System, moved
-from .._methods.steps import mean_slope
-from .._recording.ledger import next_node
-from .._recording.tape import DYNAMIC
+from .._ode.steps import mean_slope
 from .._task import LATEST, Task
+from .._tracing.ledger import next_node
+from .._tracing.trace import DYNAMIC
 
 # Columns of the event table. After the engine's two come the forward solve's origin and direction, then the start and
 # the size of the forward step, its curve, and the forward table's own row.

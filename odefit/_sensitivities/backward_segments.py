@@ -13,7 +13,7 @@ from torch import Tensor
 from .._eager.run import EagerRun
 from .._eager.stepper import Indices, Move
 from .._eager.system import moved
-from .._methods.steps import curve_of
+from .._ode.steps import curve_of
 from .._task import DIRECTION, END, FIRST_KNOT, LAST_SEGMENT, ORIGIN, Task
 
 Array = NDArray[np.float64]

@@ -20,7 +20,7 @@ from .._eager.run import EagerRun
 from .._eager.stepper import Indices, Move, Stepper
 from .._eager.system import moved
 from .._errors import SolveError
-from .._methods.control import Status
+from .._ode.controller import Status
 from .._task import DIRECTION, FIRST_INPUT, FIRST_KNOT, ORIGIN, Outcome, Run, Task, Tolerances
 from .adjoint_equation import AdjointField, BackwardStepper, Reset, backsolved, drift_of, jump_rows, table_rows
 from .backward_segments import Array, Pieces, backward_segments, forward_segments, forward_steps
@@ -180,7 +180,7 @@ class Adjoint:
             return start.system(start.t, y if stepper.many else y.reshape(-1)).reshape(self._members, -1)
 
     def _first_slope(self) -> tuple[Tensor, frozenset[int]]:
-        """A witness of what an f without a tape does: its value at the start, and the tensors that it used."""
+        """A witness of what an f without a trace does: its value at the start, and the tensors that it used."""
         self._stepper.evaluator.used()
         slope = self._slope(np.zeros(1), self._task.y0.detach().reshape(-1))
         return slope.nan_to_num(), self._stepper.evaluator.used()

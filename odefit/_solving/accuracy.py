@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from .._methods.control import Limits
+from .._ode.controller import Limits
 from .._task import Tolerances
 from .options import Options
 

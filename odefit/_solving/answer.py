@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .._errors import SolveError, warn
 from .._inputs import Batched
-from .._methods.control import Progress, Status
+from .._ode.controller import Progress, Status
 from .._sensitivities.attach import without_autocast
 from .._task import COUNTS, Task
 from . import encore, routing

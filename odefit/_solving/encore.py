@@ -7,10 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._methods.control import Limits
-from .._recording.field import remember
-from .._recording.script import Script
+from .._ode.controller import Limits
 from .._task import Task, Tolerances
+from .._tracing.field import remember
+from .._tracing.script import Script
 from .clock import Timeline, remembered_timeline
 from .options import Options
 from .request import Prepared, Request

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from .._inputs import Batched, Dose
-from .._recording.field import remember
-from .._recording.switches import find_switches
-from .._recording.tape import Tape
+from .._tracing.field import remember
+from .._tracing.switches import find_switches
+from .._tracing.trace import Trace
 from .clock import Timeline
 from .events import Events, build_events
 from .state import Start
@@ -20,8 +20,8 @@ _MOST_ELEMENTS = 2**15  # in an argument, and in each table that is kept
 
 
 class _Kept(NamedTuple):
-    tape: Tape | None
-    inputs: list[Tensor]  # those that rewriting the tape added
+    trace: Trace | None
+    inputs: list[Tensor]  # those that rewriting the trace added
     tables: tuple[Any, ...]  # the rest of `Events`
 
 
@@ -47,19 +47,19 @@ def _fingerprint(value: Any) -> Any:
 
 
 def events_for(start: Start, timeline: Timeline, breakpoints: Any, doses: Sequence[Dose], adaptive: bool) -> Events:
-    field, y0, tape = start.field, start.y0, start.field.tape
-    if tape is None or not timeline.remembered or torch.is_inference_mode_enabled():
+    field, y0, trace = start.field, start.y0, start.field.trace
+    if trace is None or not timeline.remembered or torch.is_inference_mode_enabled():
         return build_events(start, timeline, breakpoints, doses, adaptive)
     schedules = [(dose.time, dose.amount, dose.index, dose.duration) for dose in doses]
-    switches = find_switches(tape)
+    switches = find_switches(trace)
     values = _fingerprint([breakpoints, schedules, [field.inputs[i] for i in switches.inputs + switches.scan_inputs]])
-    key = values, tape, timeline, adaptive, y0.device, field.member, *field.numbers
+    key = values, trace, timeline, adaptive, y0.device, field.member, *field.numbers
     if kept := _kept.get(key):
-        if kept.tape is not tape and kept.tape is not None:
-            field = replace(field, tape=kept.tape, inputs=field.inputs + kept.inputs, batched=kept.tape.batched)
+        if kept.trace is not trace and kept.trace is not None:
+            field = replace(field, trace=kept.trace, inputs=field.inputs + kept.inputs, batched=kept.trace.batched)
         return Events(field, *kept.tables)
     events = build_events(start, timeline, breakpoints, doses, adaptive)
     added, tables = events.field.inputs[len(field.inputs) :], events[1:]
     if values is not None and all(x.numel() <= _MOST_ELEMENTS for x in (*added, *tables) if isinstance(x, Tensor)):
-        remember(_kept, key, _Kept(events.field.tape, added, tables))
+        remember(_kept, key, _Kept(events.field.trace, added, tables))
     return events

@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 
 from .._inputs import Dose, to_tensor
-from .._recording.field import Field, make_tape
-from .._recording.switches import Sampling, evaluate, find_switches, is_tabled, rewritten
-from .._recording.tape import Tape
 from .._signal import pieces
 from .._task import POSITION
+from .._tracing.field import Field, make_trace
+from .._tracing.switches import Sampling, evaluate, find_switches, is_tabled, rewritten
+from .._tracing.trace import Trace
 from .clock import EPS64, Array, Knots, Timeline, Times, join, make_clock, place_events, read_rows
 from .doses import dose_tables, read_dose
 from .scanning import scan
@@ -41,7 +41,7 @@ class Roots(NamedTuple):
     slope: Array
     offset: Array
     shape: tuple[int, ...]
-    position: int = -1  # of the call on the tape
+    position: int = -1  # of the call on the trace
     decides: bool = False
     signal: tuple[Sampling, Tensor, Tensor] | None = None  # with its times and values, if the table is to hold it
 
@@ -56,24 +56,24 @@ def _roots(offset: Tensor, slope: Tensor, eps: float, **details: Any) -> Roots:
     return Roots(Times.of(times, eps), (slope * moving).detach().numpy(), offset.detach().numpy(), shape, **details)
 
 
-def _find_roots(field: Field, tape: Tape, timeline: Timeline, adaptive: bool) -> list[Roots]:
-    switches = find_switches(tape)
+def _find_roots(field: Field, trace: Trace, timeline: Timeline, adaptive: bool) -> list[Roots]:
+    switches = find_switches(trace)
     if not switches:
         return []
-    roots = _solve_for_roots(field, tape, timeline, adaptive) if switches.crossings or switches.samplings else []
+    roots = _solve_for_roots(field, trace, timeline, adaptive) if switches.crossings or switches.samplings else []
     if switches.scanned:
         span = (float(extreme(np.append(timeline.origin, timeline.ends))) for extreme in (np.min, np.max))
-        times = scan(field, tape, switches, *span)[None]
+        times = scan(field, trace, switches, *span)[None]
         roots.append(Roots(Times(times, None, EPS64), np.ones_like(times), -times, times.shape[1:]))
     return roots
 
 
-def _solve_for_roots(field: Field, tape: Tape, timeline: Timeline, adaptive: bool) -> list[Roots]:
-    switches = find_switches(tape)
+def _solve_for_roots(field: Field, trace: Trace, timeline: Timeline, adaptive: bool) -> list[Roots]:
+    switches = find_switches(trace)
     chosen = switches.inputs
     tensors = [field.inputs[i] for i in chosen]
     if field.member is not None:  # a Batched signal still holds every member
-        shapes = [tape.slots[tape.inputs[i]].shape for i in chosen]
+        shapes = [trace.slots[trace.inputs[i]].shape for i in chosen]
         tensors = [x if x.shape == shape else x[field.member] for x, shape in zip(tensors, shapes, strict=True)]
     tensors = [to_tensor(x, "f", torch.float64 if x.is_floating_point() else x.dtype, _CPU) for x in tensors]
     eps = max([EPS64, *(torch.finfo(x.dtype).eps for i in chosen if (x := field.inputs[i]).is_floating_point())])
@@ -81,9 +81,9 @@ def _solve_for_roots(field: Field, tape: Tape, timeline: Timeline, adaptive: boo
 
     def one(*given: Tensor) -> list[Tensor]:
         known = dict(zip(chosen, given, strict=True))
-        return evaluate(tape, switches, [known.get(i) for i in range(len(tape.inputs))], field.numbers, reach)
+        return evaluate(trace, switches, [known.get(i) for i in range(len(trace.inputs))], field.numbers, reach)
 
-    axes = tuple(0 if tape.batched[i] else None for i in chosen)
+    axes = tuple(0 if trace.batched[i] else None for i in chosen)
     results = iter(torch.vmap(one, axes)(*tensors) if 0 in axes else [x[None] for x in one(*tensors)])
     roots = []
     for crossing in switches.crossings:
@@ -95,26 +95,26 @@ def _solve_for_roots(field: Field, tape: Tape, timeline: Timeline, adaptive: boo
     for sampling in switches.samplings:
         times, values, offset, slope = (next(results) for _ in range(4))
         offset, slope = offset.reshape(len(offset), -1, 1), slope.reshape(len(offset), -1, 1)
-        signal = (sampling, times, values) if is_tabled(tape, sampling) else None
+        signal = (sampling, times, values) if is_tabled(trace, sampling) else None
         roots.append(_roots(offset - times[:, None], slope, eps, position=sampling.position, signal=signal))
     return roots
 
 
 def _explore(start: Start, timeline: Timeline, adaptive: bool) -> list[Roots]:
-    """The switches of an f without a tape. Each branch may hold more, so f is recorded again after each."""
+    """The switches of an f without a trace. Each branch may hold more, so f is recorded again after each."""
     origin, direction, horizon = (float(x[0, 0]) for x in (timeline.origin, timeline.direction, timeline.horizon))
     found: dict[tuple[bytes, bool], Roots] = {}
     field, visited, waiting = start.field, {0.0}, set[float]()
     eps = torch.finfo(start.y0.dtype).eps
     for _ in range(_MOST_RECORDINGS):
-        tape = make_tape(field.recorder, None)
-        for roots in _find_roots(replace(field, inputs=field.recorder.inputs), tape, timeline, adaptive):
+        trace = make_trace(field.recorder, None)
+        for roots in _find_roots(replace(field, inputs=field.recorder.inputs), trace, timeline, adaptive):
             key = roots.times.values.tobytes(), roots.times.tracked is None
             found.setdefault(key, roots._replace(decides=False, signal=None))
             if roots.decides:
                 after = (roots.times.values.ravel() - origin) * direction + 16 * eps * (abs(origin) + horizon)
                 waiting.update(after[(after > 0) & (after < horizon)].tolist())
-        if not (waiting := waiting - visited) or any(tape.batched):
+        if not (waiting := waiting - visited) or any(trace.batched):
             break
         visited.add(distance := min(waiting))
         field = start.record_at(origin + direction * distance, start.y0)
@@ -123,7 +123,7 @@ def _explore(start: Start, timeline: Timeline, adaptive: bool) -> list[Roots]:
 
 def build_events(start: Start, timeline: Timeline, breakpoints: Any, doses: Sequence[Dose], adaptive: bool) -> Events:
     field, y0 = start.field, start.y0
-    roots = _find_roots(field, field.tape, timeline, adaptive) if field.tape else _explore(start, timeline, adaptive)
+    roots = _find_roots(field, field.trace, timeline, adaptive) if field.trace else _explore(start, timeline, adaptive)
     declared = [] if type(breakpoints) is tuple and not breakpoints else [read_rows(breakpoints, "breakpoints")]
     if not (roots or declared or doses):
         return Events(field, timeline.plain_clock)
@@ -141,7 +141,7 @@ def build_events(start: Start, timeline: Timeline, breakpoints: Any, doses: Sequ
 
     bounds, batched = _bounds(timeline, events, knots, torch.finfo(y0.dtype).eps), len(knots.ranks) > 1
     columns = [torch.from_numpy(bounds)]
-    answers: dict[int, list[Tensor]] = {}  # by position on the tape, the inputs that the rewritten call gains
+    answers: dict[int, list[Tensor]] = {}  # by position on the trace, the inputs that the rewritten call gains
     for each in roots:
         ranks = knots.ranks[:, column : column + each.slope.shape[1]]
         column += each.slope.shape[1]
@@ -160,10 +160,10 @@ def build_events(start: Start, timeline: Timeline, breakpoints: Any, doses: Sequ
     columns += [] if rates is None else [rates]
     rows = max(map(len, columns))
     table = to_tensor(torch.cat([x.expand(rows, -1, -1) for x in columns], dim=2), "f", y0.dtype, y0.device)
-    if field.tape and answers:
-        tape = rewritten(field.tape, table.shape[2], batched, POSITION)
+    if field.trace and answers:
+        trace = rewritten(field.trace, table.shape[2], batched, POSITION)
         inputs = [*field.inputs, *(x for position in sorted(answers) for x in answers[position])]
-        field = replace(field, tape=tape, inputs=inputs, batched=tape.batched)
+        field = replace(field, trace=trace, inputs=inputs, batched=trace.batched)
     jumps = None if jumps is None else to_tensor(jumps, "doses", y0.dtype, y0.device)
     return Events(field, make_clock(timeline, events, knots), table, jumps, rates is not None)
 

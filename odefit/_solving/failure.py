@@ -9,10 +9,10 @@ from .._eager.evaluation import evaluator_for
 from .._eager.stepper import Move, Stepper
 from .._eager.system import moved
 from .._errors import SolveError
-from .._methods.control import Progress, Status
-from .._methods.shadow import pattern
-from .._recording.operations import describe
+from .._ode.controller import Progress, Status
+from .._ode.gradient_control import pattern
 from .._task import DIRECTION, ORIGIN, Outcome, Task
+from .._tracing.operations import describe
 from .clock import Array
 
 _ROOTS_AND_LOGS = frozenset({"sqrt", "rsqrt", "pow", "log", "log2", "log10", "xlogy"})

@@ -16,24 +16,24 @@ from torch import Tensor
 
 from .._eager.run import EagerRun
 from .._errors import warn
-from .._recording.field import Field, make_tape
-from .._recording.operations import describe
-from .._recording.switches import find_switches, jumps, side_of
-from .._recording.tape import (
+from .._task import DIRECTION, FIRST_KNOT, ORIGIN, Task
+from .._tracing.field import Field, make_trace
+from .._tracing.operations import describe
+from .._tracing.switches import find_switches, jumps, side_of
+from .._tracing.trace import (
     DYNAMIC,
     GRADIENT,
-    MOST_TAPES,
+    MAX_TRACES,
     STATE,
     T_SLOT,
     Y_SLOT,
     Call,
     Site,
-    Tape,
+    Trace,
     assemble,
     fill,
     operand_slots,
 )
-from .._task import DIRECTION, FIRST_KNOT, ORIGIN, Task
 from . import routing
 from .state import Start
 
@@ -55,35 +55,37 @@ def _verdict(key: Any) -> _Verdict:
     return _Verdict()
 
 
-def _is_switch(tape: Tape, call: Call) -> bool:
+def _is_switch(trace: Trace, call: Call) -> bool:
     if describe(call.function).name != "abs":
-        return jumps(tape, call)
+        return jumps(trace, call)
     # v / |v| is a sign.
-    return any(describe(other.function).name == "div" and other.args[1:] == call.outputs for other in tape.calls)
+    return any(describe(other.function).name == "div" and other.args[1:] == call.outputs for other in trace.calls)
 
 
-@lru_cache(maxsize=MOST_TAPES)
-def _unknown_switches(tape: Tape) -> list[int]:
+@lru_cache(maxsize=MAX_TRACES)
+def _unknown_switches(trace: Trace) -> list[int]:
     """The positions of the calls that jump at times which the solver does not know."""
-    known = find_switches(tape)
+    known = find_switches(trace)
     landed = {c.position for c in known.crossings} | {s.position for s in known.samplings}
-    varying = [i for i, call in enumerate(tape.calls) if call.outputs and tape.slots[call.outputs[0]].depends & DYNAMIC]
-    return [i for i in varying if i not in landed and _is_switch(tape, tape.calls[i])]
+    varying = [
+        i for i, call in enumerate(trace.calls) if call.outputs and trace.slots[call.outputs[0]].depends & DYNAMIC
+    ]
+    return [i for i in varying if i not in landed and _is_switch(trace, trace.calls[i])]
 
 
-def _moving_switches(field: Field, tape: Tape) -> list[int]:
+def _moving_switches(field: Field, trace: Trace) -> list[int]:
     """Those among them whose times the parameters may move."""
-    unknown, depends = _unknown_switches(tape), field.recorder.depends
-    return [i for i in unknown if any(depends[x] & (STATE | GRADIENT) for x in operand_slots(tape.calls[i]))]
+    unknown, depends = _unknown_switches(trace), field.recorder.depends
+    return [i for i in unknown if any(depends[x] & (STATE | GRADIENT) for x in operand_slots(trace.calls[i]))]
 
 
 def warn_of_missed_jumps(start: Start, task: Task, plan: routing.Plan) -> None:
     field = start.field
-    positions = _moving_switches(field, field.tape or make_tape(field.recorder, None))
+    positions = _moving_switches(field, field.trace or make_trace(field.recorder, None))
     if not positions:
         return
     # The search costs milliseconds, so in a fit it runs on the first few solves and then ever more rarely.
-    verdict = _verdict((field.code, field.tape, tuple(field.numbers), task.output_shape, task.method, plan))
+    verdict = _verdict((field.code, field.trace, tuple(field.numbers), task.output_shape, task.method, plan))
     verdict.solves += 1
     if verdict.solves <= 4 or verdict.solves & (verdict.solves - 1) == 0:
         with torch.no_grad():
@@ -99,7 +101,7 @@ def warn_of_missed_jumps(start: Start, task: Task, plan: routing.Plan) -> None:
 def _paths(task: Task, plan: routing.Plan) -> Iterator[tuple[int, Tensor]]:
     """Solve some members again, for rows (t, y) at irregular times that no period of f can hide between."""
     members = torch.linspace(0, (task.members or 1) - 1, min(task.members or 1, _MEMBERS), device="cpu").round().long()
-    count = min(_POINTS if task.field.tape else _POINTS // 16, _MOST_ELEMENTS // (task.size * len(members)))
+    count = min(_POINTS if task.field.trace else _POINTS // 16, _MOST_ELEMENTS // (task.size * len(members)))
     task = task.select(members) if task.members else task
     clock = task.clock.detach()
     # Things happen soon after a dose, so the times crowd at the start of each segment.
@@ -109,7 +111,7 @@ def _paths(task: Task, plan: routing.Plan) -> Iterator[tuple[int, Tensor]]:
     count = distances.shape[1]
     clock = torch.cat([clock[:, : -task.outputs], distances], dim=1)
     task = replace(task, clock=clock, outputs=count, differentiated=False)
-    if task.field.tape is None:
+    if task.field.trace is None:
         run = EagerRun(task)
         with run.stepper.evaluator.again():
             ys = run.forward(keep=False).ys
@@ -130,12 +132,12 @@ def _find_jumps(start: Start, task: Task, plan: routing.Plan, positions: list[in
             continue
         rtol, atol = task.tolerances.rtol, task.tolerances.atol
         least = (torch.from_numpy(atol) + rtol * path[:, 1:].abs().amax(0)) * 100 / (path[-1, 0] - path[0, 0]).abs()
-        if field.tape is None:
+        if field.trace is None:
             probes = [(partial(_call, start), field.obstacle)]
         else:
-            probes = [(partial(_replay, start, field.tape, member, i), field.site(i)) for i in positions]
+            probes = [(partial(_replay, start, field.trace, member, i), field.site(i)) for i in positions]
         for probe, site in probes:
-            crossings = _crossings(probe, path, field.tape is not None)
+            crossings = _crossings(probe, path, field.trace is not None)
             for i in crossings[:_CROSSINGS]:
                 budget -= 1
                 if site and _is_jump(probe, path[i], path[i + 1], least):
@@ -149,21 +151,21 @@ def _crossings(probe: Probe, path: Tensor, at_once: bool) -> list[int]:
     return [i for i, pair in enumerate(pairwise(probe(point)[0] for point in path)) if not torch.equal(*pair)]
 
 
-def _replay(start: Start, tape: Tape, member: int, position: int, point: Tensor) -> tuple[Tensor, Tensor]:
+def _replay(start: Start, trace: Trace, member: int, position: int, point: Tensor) -> tuple[Tensor, Tensor]:
     field, point = start.field, point.to(start.y0.dtype)
     inputs = [(x[member] if varies else x).cpu() for x, varies in zip(field.inputs, field.batched, strict=True)]
     y = point[1:].view(field.shape)
-    given = [*zip(tape.inputs, inputs, strict=True), *zip(tape.numbers, field.numbers, strict=True)]
-    values = tape.run([*given, (T_SLOT, point[0]), (Y_SLOT, y)], lift=y)
-    return side_of(tape.calls[position], values), assemble(fill(tape.result, values), y).reshape(-1)
+    given = [*zip(trace.inputs, inputs, strict=True), *zip(trace.numbers, field.numbers, strict=True)]
+    values = trace.run([*given, (T_SLOT, point[0]), (Y_SLOT, y)], lift=y)
+    return side_of(trace.calls[position], values), assemble(fill(trace.result, values), y).reshape(-1)
 
 
 def _call(start: Start, point: Tensor) -> tuple[Tensor, Tensor]:
-    """For an f without a tape, whose switches may differ from call to call."""
+    """For an f without a trace, whose switches may differ from call to call."""
     y = point[1:].to(start.y0.dtype).to(start.y0.device).view(start.field.shape)
     field = start.record_at(float(point[0]), y)
-    tape = make_tape(field.recorder, None)
-    sides = [side_of(tape.calls[i], field.recorder.values) for i in _moving_switches(field, tape)]
+    trace = make_trace(field.recorder, None)
+    sides = [side_of(trace.calls[i], field.recorder.values) for i in _moving_switches(field, trace)]
     return torch.cat([point[:0], *sides]), assemble(field.recorder.returned, y).detach().cpu().reshape(-1)
 
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from .._inputs import to_tensor
-from .._methods.tableaus import METHODS, TSIT5, Method
+from .._ode.tableaus import METHODS, TSIT5, Method
 
 SENSITIVITIES = ("auto", "adjoint", "forward", "backprop", "interpolating", "backsolve")
 ENGINES = ("auto", "native", "torch")

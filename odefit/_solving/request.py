@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from .._inputs import Batched, Dose
-from .._recording.field import Field, needed_flags, refuse_cuts
-from .._recording.tape import T_SLOT, Call, operand_slots, slots_in
 from .._task import Task
+from .._tracing.field import Field, needed_flags, refuse_cuts
+from .._tracing.trace import T_SLOT, Call, operand_slots, slots_in
 from . import routing
 from .accuracy import check_accuracy
 from .clock import Timeline, read_timeline
@@ -67,7 +67,7 @@ class Prepared(NamedTuple):
 
 
 class Singly(NamedTuple):
-    """An ensemble whose f has no tape, and can only be called for one member at a time."""
+    """An ensemble whose f has no trace, and can only be called for one member at a time."""
 
     start: Start
     timeline: Timeline
@@ -89,7 +89,7 @@ def prepare(request: Request, options: Options, member: int | None) -> Prepared 
         }
         members = _count_members(sizes | signals)
     tolerances, limits, doubts = check_accuracy(options, y0.dtype, field.shape, timeline.longest, timeline.resolution)
-    if members is not None and field.tape is None:
+    if members is not None and field.trace is None:
         return Singly(start, timeline, members)
     events = events_for(start, timeline, request.breakpoints, request.doses, options.method.adaptive)
     if y0.dtype is torch.float32:
@@ -108,7 +108,9 @@ def _check_time_resolution(field: Field, timeline: Timeline) -> list[str]:
     """f sees t in the state's dtype, and float32 cannot tell the seconds of a Unix time apart."""
     if timeline.farthest <= 1000 * timeline.longest or timeline.longest == 0:
         return []
-    calls = field.tape.needed_for(slots_in(field.tape.result)) if field.tape else map(Call._make, field.recorder.calls)
+    calls = (
+        field.trace.needed_for(slots_in(field.trace.result)) if field.trace else map(Call._make, field.recorder.calls)
+    )
     if not any(T_SLOT in operand_slots(call) for call in calls):
         return []
     return [

@@ -12,16 +12,16 @@ from .._eager.bundles import bundle_length
 from .._eager.run import EagerRun
 from .._errors import warn
 from .._inputs import tensors_in
-from .._methods.control import Status
-from .._methods.tableaus import RODAS5P
 from .._native import program
 from .._native.run import NativeRun
-from .._recording.field import Field
-from .._recording.operations import describe
-from .._recording.tape import MOST_TAPES, Tape
+from .._ode.controller import Status
+from .._ode.tableaus import RODAS5P
 from .._sensitivities import continuous, forward
 from .._sensitivities.attach import attach
 from .._task import COUNTS, Derivatives, Outcome, Run, Task
+from .._tracing.field import Field
+from .._tracing.operations import describe
+from .._tracing.trace import MAX_TRACES, Trace
 from .options import Options
 
 # An f of a batch with one of these is a deep network, which is at home in the torch engine and gets no warning.
@@ -50,7 +50,7 @@ class Plan(NamedTuple):
 
 def choose(task: Task, options: Options) -> Plan:
     field, device = task.field, task.y0.device
-    if field.tape is not None and device.type == "cpu" and (plan := _native_plan(field.tape, options)):
+    if field.trace is not None and device.type == "cpu" and (plan := _native_plan(field.trace, options)):
         return plan
     if options.engine != "torch" and options.sensitivity != "backprop":
         _report_obstacle(field, device, options.engine == "native")
@@ -63,30 +63,30 @@ def _affordable(calls: int, demanded: bool) -> float:
     return math.inf if demanded else _NATIVE_WORK_PER_CALL * (calls + 4)
 
 
-@lru_cache(maxsize=MOST_TAPES)
-def _native_plan(tape: Tape, options: Options) -> Plan | None:
-    if options.engine == "torch" or options.sensitivity == "backprop" or program.beyond_reach(tape):
+@lru_cache(maxsize=MAX_TRACES)
+def _native_plan(trace: Trace, options: Options) -> Plan | None:
+    if options.engine == "torch" or options.sensitivity == "backprop" or program.beyond_reach(trace):
         return None
-    affordable = _affordable(len(tape.calls), options.engine == "native")
-    if program.measure(tape).elements > affordable:
+    affordable = _affordable(len(trace.calls), options.engine == "native")
+    if program.measure(trace).elements > affordable:
         return None
-    lowered, _, work = program.analyse(tape)
+    lowered, _, work = program.analyse(trace)
     sensitivity = "adjoint" if options.sensitivity == "auto" else options.sensitivity
     return Plan("native", sensitivity) if lowered and work <= affordable else None
 
 
 def _report_obstacle(field: Field, device: torch.device, demanded: bool) -> None:
     """Raise if the native engine was demanded. Otherwise warn, if a rewritten f would be much faster."""
-    tape, site = field.tape, field.obstacle
+    trace, site = field.trace, field.obstacle
     reason = f"the state is on {device}, and it compiles for the CPU" if device.type != "cpu" else None
-    if reason := reason or (program.beyond_reach(tape) if tape else None):
+    if reason := reason or (program.beyond_reach(trace) if trace else None):
         if demanded:
             raise ValueError(f'engine="native" cannot take this problem: {reason}. Use engine="torch" or "auto".')
         return
-    elements = program.measure(tape).elements if tape else sum(x.numel() for x in tensors_in(field.recorder.values))
+    elements = program.measure(trace).elements if trace else sum(x.numel() for x in tensors_in(field.recorder.values))
     if elements > _affordable(len(field.recorder.calls), demanded):
         return  # torch's own kernels are faster, so nothing is lost
-    if tape and not (analysis := program.analyse(tape)).lowered:
+    if trace and not (analysis := program.analyse(trace)).lowered:
         site = field.site(analysis.unsupported)
     if site is None:
         return
@@ -104,7 +104,7 @@ def _report_obstacle(field: Field, device: torch.device, demanded: bool) -> None
 
 def run(task: Task, plan: Plan) -> tuple[Outcome, str]:
     """Solve, and attach the gradient. Also returns the name of the method that finished."""
-    if task.differentiated and task.field.tape is not None and plan.sensitivity != "backprop":
+    if task.differentiated and task.field.trace is not None and plan.sensitivity != "backprop":
         _copy_constants(task.field.inputs)
     outcome = _run_once(task, plan)
     if outcome.complete or not (stiff := outcome.having(Status.STIFF)):
@@ -145,8 +145,8 @@ def _redo(task: Task, plan: Plan, first: Outcome, chosen: list[int]) -> Outcome:
 
 
 def _run_once(task: Task, plan: Plan) -> Outcome:
-    # An f without a tape may meet a tensor with a gradient in a branch that it takes later.
-    possible = task.differentiated or (task.field.tape is None and torch.is_grad_enabled())
+    # An f without a trace may meet a tensor with a gradient in a branch that it takes later.
+    possible = task.differentiated or (task.field.trace is None and torch.is_grad_enabled())
     discrete = plan.sensitivity in ("adjoint", "forward", "backprop")
     if plan.sensitivity == "forward" and task.differentiated:
         forward.check_size(task)

@@ -8,21 +8,21 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._recording.field import Field
-from .._recording.switches import Switches, find_switches, side_of
-from .._recording.tape import T_SLOT, Y_SLOT, Tape, operand_slots
+from .._tracing.field import Field
+from .._tracing.switches import Switches, find_switches, side_of
+from .._tracing.trace import T_SLOT, Y_SLOT, Trace, operand_slots
 from .clock import Array
 
 _FIRST_POINTS, _POINTS_A_SWITCH, _MOST_ELEMENTS = 2**13, 512, 2**22
 _MOST_SWITCHES = 20_000  # beyond this the switching is too fine to land on, and is left to step control
 
 
-def scan(field: Field, tape: Tape, switches: Switches, start: float, stop: float) -> Array:
+def scan(field: Field, trace: Trace, switches: Switches, start: float, stop: float) -> Array:
     """The times between `start` and `stop` at which one of `switches.scanned` changes sides."""
-    given: list[tuple[int, Any]] = [(tape.inputs[i], _Constant(field.inputs[i])) for i in switches.scan_inputs]
+    given: list[tuple[int, Any]] = [(trace.inputs[i], _Constant(field.inputs[i])) for i in switches.scan_inputs]
     used = {slot for call in switches.scan_calls for slot in operand_slots(call)}
-    given += [(slot, x) for slot, x in zip(tape.numbers, field.numbers, strict=True) if slot in used]
-    return _scan(tape, tuple(given), start, stop)
+    given += [(slot, x) for slot, x in zip(trace.numbers, field.numbers, strict=True) if slot in used]
+    return _scan(trace, tuple(given), start, stop)
 
 
 class _Constant:
@@ -41,16 +41,16 @@ class _Constant:
 
 
 @lru_cache(maxsize=16)
-def _scan(tape: Tape, given: Sequence[tuple[int, Any]], start: float, stop: float) -> Array:
-    switches = find_switches(tape)
+def _scan(trace: Trace, given: Sequence[tuple[int, Any]], start: float, stop: float) -> Array:
+    switches = find_switches(trace)
     constants = [(slot, x.tensor if isinstance(x, _Constant) else x) for slot, x in given]
-    constants.append((Y_SLOT, torch.zeros(tape.slots[Y_SLOT].shape, dtype=torch.float64, device="cpu")))
+    constants.append((Y_SLOT, torch.zeros(trace.slots[Y_SLOT].shape, dtype=torch.float64, device="cpu")))
 
     def sides(t: Tensor) -> Tensor:
-        values = tape.run([*constants, (T_SLOT, t)], switches.scan_calls, lift=t)
-        return torch.cat([side_of(tape.calls[position], values) for position in switches.scanned]).nan_to_num()
+        values = trace.run([*constants, (T_SLOT, t)], switches.scan_calls, lift=t)
+        return torch.cat([side_of(trace.calls[position], values) for position in switches.scanned]).nan_to_num()
 
-    width = sum(torch.Size(tape.slots[slot].shape).numel() for call in switches.scan_calls for slot in call.outputs)
+    width = sum(torch.Size(trace.slots[slot].shape).numel() for call in switches.scan_calls for slot in call.outputs)
     points, most = _FIRST_POINTS, _MOST_ELEMENTS // width
     while True:
         grid = torch.linspace(start, stop, max(min(points, most), 2), dtype=torch.float64, device="cpu")

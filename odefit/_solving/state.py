@@ -14,9 +14,9 @@ from torch import Tensor
 from .._errors import UnusableValue
 from .._inputs import Batched, tensors_in, to_tensor
 from .._randomness import RandomState
-from .._recording.field import NUMPY_REMEDY, Field, Leaves, Model, record
-from .._recording.ledger import Captured
-from .._recording.script import Script, recognise_or_record
+from .._tracing.field import NUMPY_REMEDY, Field, Leaves, Model, record
+from .._tracing.ledger import Captured
+from .._tracing.script import Script, recognise_or_record
 
 _CPU = torch.device("cpu")
 _SHORT = 400  # elements that Python checks sooner than torch does

@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from . import graph as g
-from .graph import Node
+from .._ir import graph as g
+from .._ir.graph import Node
 
 
 class Elements:

@@ -12,8 +12,8 @@ from torch.nn.utils import parametrize
 from torch.utils.checkpoint import DefaultDeviceType, checkpoint
 
 from odefit import Batched, Dose, OdefitWarning, Signal, SolveError, solve
-from odefit._recording import script
 from odefit._solving import encore
+from odefit._tracing import script
 from tests.problems import close, double, each_engine, gradient, leaf
 
 

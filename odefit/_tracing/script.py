@@ -206,12 +206,12 @@ class Script:
         for source in self._sources:
             inputs.append(captured[source] if type(source) is int else source)
         return Field(
-            model, old.code, old.shape, old.parameters, inputs, old.batched, old.numbers, old.tape, None, old.recorder
+            model, old.code, old.shape, old.parameters, inputs, old.batched, old.numbers, old.trace, None, old.recorder
         )
 
 
 def _write(recorded: Field, time: float, state: Tensor, leaves: Leaves) -> Script | None:
-    """Record f once more, for its script. It has none if the tape depends on values, or if f keeps a tensor."""
+    """Record f once more, for its script. It has none if the trace depends on values, or if f keeps a tensor."""
     writer = _Writer()
 
     def model(t: Tensor, y: Tensor, tensors: Sequence[Tensor]) -> Any:
@@ -227,7 +227,7 @@ def _write(recorded: Field, time: float, state: Tensor, leaves: Leaves) -> Scrip
     template, inputs = recorder.result(result), recorder.inputs
     if recorder.obstacle or recorder.by_value or recorder.numbers != recorded.numbers:
         return None
-    if intern(recorder, template) is not recorded.tape:
+    if intern(recorder, template) is not recorded.trace:
         return None
     # A captured tensor that is new in each call may come from the parameters by a way that no mode sees.
     others = zip(inputs[len(leaves) :], recorded.inputs[len(leaves) :], strict=True)
@@ -279,9 +279,9 @@ def recognise_or_record(
         )
     if script is not None and not script.holds:
         habit.script, habit.patience = None, max(habit.patience - script.uses + 1, _LEAST_PATIENCE)
-    habit.streak = habit.streak + 1 if habit.last == (found.tape, found.numbers) else 1
-    habit.last = found.tape, found.numbers
-    if habit.script is None and found.tape is not None and habit.streak >= habit.patience:
+    habit.streak = habit.streak + 1 if habit.last == (found.trace, found.numbers) else 1
+    habit.last = found.trace, found.numbers
+    if habit.script is None and found.trace is not None and habit.streak >= habit.patience:
         # Each script costs a recording, so an f whose scripts keep failing gets them ever more rarely.
         habit.streak, habit.patience = 0, min(2 * habit.patience, _MOST_PATIENCE)
         with torch.enable_grad():

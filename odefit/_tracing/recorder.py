@@ -10,7 +10,7 @@ from torch.overrides import TorchFunctionMode
 from .._inputs import Batched, tensors_in
 from .ledger import Ledger, here, map_tensors
 from .operations import CASTS, COMPILED, FROM_DATA, LIKE, PRODUCTS, SHAPED_AS, TRAINING, Kind, Operation, describe
-from .tape import DYNAMIC, GRADIENT, LITERAL, STATE, VARYING, Template, guard
+from .trace import DYNAMIC, GRADIENT, LITERAL, STATE, VARYING, Template, guard
 
 _INDEXED = frozenset({"getitem", "setitem", "index_select", "gather", "take", "index_add", "repeat_interleave"})
 _METADATA, _ELEMENTWISE, _MOVEMENT, _PURE = Kind.METADATA, Kind.ELEMENTWISE, Kind.MOVEMENT, Kind.PURE

@@ -18,16 +18,14 @@ from typing import Any, NamedTuple, Union
 import numpy as np
 from numpy.typing import NDArray
 
-from .._recording.operations import names
-
 Index = NDArray[np.int64]
 Operand = Union["Node", float]
 F32, F64 = "f32", "f64"
 
-ELEMENTWISE = names(
+ELEMENTWISE = frozenset(
     """add sub mul div neg fma abs sqrt pow exp expm1 log log1p sin cos tan asin acos atan atan2 sinh cosh tanh asinh
     acosh atanh erf erfc floor ceil round trunc fmod maximum minimum lt le eq ne where cast narrow detach surrogate
-    scale product copysign power_of_two exponent mantissa"""
+    scale product copysign power_of_two exponent mantissa""".split()  # noqa: SIM905
 )
 _INLINED_COST = 48  # a function with more operations than this is compiled once and called
 

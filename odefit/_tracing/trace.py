@@ -24,7 +24,7 @@ VARYING = DYNAMIC | MEMBER
 LITERAL, SEQUENCE, SLICE, INDEX = range(4)
 Template = Any
 T_SLOT, Y_SLOT = 0, 1
-MOST_TAPES = 128  # that are remembered, with what is worked out from them
+MAX_TRACES = 128  # that are remembered, with what is worked out from them
 
 
 class Call(NamedTuple):
@@ -61,8 +61,8 @@ class Sighting(NamedTuple):
 
 
 @dataclass(eq=False)
-class Tape:
-    """The structure of a field. Fields that differ only in their values share one tape, and so their kernels."""
+class Trace:
+    """The structure of a field. Fields that differ only in their values share one trace, and so their kernels."""
 
     calls: list[Call]
     slots: list[Slot]
@@ -71,7 +71,7 @@ class Tape:
     numbers: list[int]  # the slots of Python numbers
     result: Template
     overwritten: frozenset[int]  # fresh tensors that are later changed in place
-    altered: bool  # running the tape is more exact than calling f
+    altered: bool  # running the trace is more exact than calling f
     row: int | None = None  # the slot of the segment's row of the event table
     sightings: dict[Any, Sighting] = field(default_factory=dict)  # by f's code
     origins: list[int] | None = None  # if rewritten: for each call, the position of the one that it came from

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from .._recording import zeros
-from .._recording.operations import names
-from . import graph as g
+from .._ir import graph as g
+from .._ir.graph import Node, Operand, apply, exp, log, sqrt, where
+from . import zeros
 from .arrays import Array, contract
-from .graph import Node, Operand, apply, exp, log, sqrt, where
+from .operations import names
 
 
 def _sign(x: Node) -> Node:

@@ -1,4 +1,4 @@
-"""A tape, prepared for being run thousands of times on small tensors, where Python's share of each call counts."""
+"""A trace, prepared for being run thousands of times on small tensors, where Python's share of each call counts."""
 
 from collections.abc import Callable, Sequence
 from functools import lru_cache
@@ -8,16 +8,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._recording.tape import (
+from .trace import (
     LITERAL,
-    MOST_TAPES,
+    MAX_TRACES,
     SEQUENCE,
     STATE,
     T_SLOT,
     Y_SLOT,
     Call,
-    Tape,
     Template,
+    Trace,
     assemble,
     fill,
     guard,
@@ -35,7 +35,7 @@ def _names_a_dtype(call: Call) -> bool:
 
 
 class Replay:
-    """Splits a tape into the calls that run once for given inputs, and those that run for every time and state.
+    """Splits a trace into the calls that run once for given inputs, and those that run for every time and state.
 
     Attributes:
         arguments: The slots that each run is given: time, state, the event table's row, and the batched inputs.
@@ -43,31 +43,31 @@ class Replay:
         widest: The most elements in a tensor that a run is given or makes.
     """
 
-    def __init__(self, tape: Tape, batched: Sequence[bool]) -> None:
-        self._tape = tape
-        self._literals: list[Any] = []  # they fill the slots after the tape's own
-        row = self._constant(None) if tape.row is None else tape.row
-        self.arguments = [T_SLOT, Y_SLOT, row, *(x for x, varies in zip(tape.inputs, batched, strict=True) if varies)]
+    def __init__(self, trace: Trace, batched: Sequence[bool]) -> None:
+        self._trace = trace
+        self._literals: list[Any] = []  # they fill the slots after the trace's own
+        row = self._constant(None) if trace.row is None else trace.row
+        self.arguments = [T_SLOT, Y_SLOT, row, *(x for x, varies in zip(trace.inputs, batched, strict=True) if varies)]
         self._once: list[Call] = []
         self._each: list[Callable[[Values], None]] = []
-        varying, used = set(self.arguments), set(slots_in(tape.result))
-        for call in tape.calls:
+        varying, used = set(self.arguments), set(slots_in(trace.result))
+        for call in trace.calls:
             operands = operand_slots(call)
             used.update(operands)
-            if varying.isdisjoint(operands) and not tape.overwritten:  # a write may reach any slot, through a view
+            if varying.isdisjoint(operands) and not trace.overwritten:  # a write may reach any slot, through a view
                 self._once.append(call)
             else:
                 varying.update(call.outputs)
                 self._each.append(self._instruction(call))
         self._result = self._assembler()
         self.uses_time = T_SLOT in used
-        self.widest = max(torch.Size(slot.shape).numel() for i, slot in enumerate(tape.slots) if i in varying)
+        self.widest = max(torch.Size(slot.shape).numel() for i, slot in enumerate(trace.slots) if i in varying)
 
     def bind(self, inputs: Sequence[Tensor], numbers: Sequence[float], mapped: bool) -> Callable[..., Tensor]:
         """f as a function of `arguments`. `mapped` says that it will run under vmap."""
-        tape, arguments, instructions, result = self._tape, self.arguments, self._each, self._result
-        given = [*zip(tape.inputs, inputs, strict=True), *zip(tape.numbers, numbers, strict=True)]
-        prepared = tape.run(given, self._once) + self._literals
+        trace, arguments, instructions, result = self._trace, self.arguments, self._each, self._result
+        given = [*zip(trace.inputs, inputs, strict=True), *zip(trace.numbers, numbers, strict=True)]
+        prepared = trace.run(given, self._once) + self._literals
 
         def run(*point: Tensor | None) -> Tensor:
             values = prepared.copy()
@@ -79,13 +79,13 @@ class Replay:
 
         def run_lifted(*point: Any) -> Tensor:
             where = [(slot, value) for slot, value in zip(arguments, point, strict=True) if value is not None]
-            return result(tape.run([*given, *where], lift=point[Y_SLOT]))
+            return result(trace.run([*given, *where], lift=point[Y_SLOT]))
 
-        return run_lifted if mapped and tape.overwritten else run
+        return run_lifted if mapped and trace.overwritten else run
 
     def _constant(self, value: Any) -> int:
         self._literals.append(value)
-        return len(self._tape.slots) + len(self._literals) - 1
+        return len(self._trace.slots) + len(self._literals) - 1
 
     def _reader(self, templates: Sequence[Template]) -> Callable[[Values], Sequence[Any]]:
         """Fetches the arguments that the templates stand for."""
@@ -96,7 +96,7 @@ class Replay:
 
     def _instruction(self, call: Call) -> Callable[[Values], None]:
         function = guard(call.function) if call.guarded else call.function
-        if not (self._tape.overwritten or call.kwargs or _names_a_dtype(call)):
+        if not (self._trace.overwritten or call.kwargs or _names_a_dtype(call)):
             function = _COPYING_IF_NEED_BE.get(function, function)
         operands, keywords, outputs = self._reader(call.args), call.kwargs, call.outputs
 
@@ -116,7 +116,7 @@ class Replay:
         return instruction
 
     def _assembler(self) -> Callable[[Values], Tensor]:
-        result, slots = self._tape.result, self._tape.slots
+        result, slots = self._trace.result, self._trace.slots
 
         def is_like_state(item: Template) -> bool:
             return type(item) is int and slots[item].dtype == slots[Y_SLOT].dtype and bool(slots[item].depends & STATE)
@@ -127,6 +127,6 @@ class Replay:
         return lambda values: assemble(fill(result, values), values[Y_SLOT])
 
 
-@lru_cache(maxsize=MOST_TAPES)
-def replay_of(tape: Tape, batched: tuple[bool, ...]) -> Replay:
-    return Replay(tape, batched)
+@lru_cache(maxsize=MAX_TRACES)
+def replay_of(trace: Trace, batched: tuple[bool, ...]) -> Replay:
+    return Replay(trace, batched)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .._errors import user_frame
 from .._inputs import Batched, tensors_in
-from .tape import DYNAMIC, GRADIENT, INDEX, LITERAL, MEMBER, SEQUENCE, SLICE, STATE, TIME, VARYING, Site, Template
+from .trace import DYNAMIC, GRADIENT, INDEX, LITERAL, MEMBER, SEQUENCE, SLICE, STATE, TIME, VARYING, Site, Template
 
 PLAIN = (int, float, bool, str, type(None), type(Ellipsis), torch.dtype, torch.device, torch.memory_format)
 

@@ -1,4 +1,4 @@
-"""Turns a tape into a graph.
+"""Turns a trace into a graph.
 
 Each tensor is mirrored by a tensor of *element numbers*, which say where its elements are computed. Torch's own
 indexing, reshaping and joining run on those mirrors, so views and writes in place mean just what they mean in torch.
@@ -12,19 +12,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._recording.operations import CASTS, LIKE, Kind, describe
-from .._recording.tape import T_SLOT, Y_SLOT, Call, Tape, fill, slots_in
-from .._recording.zeros import GUARDS
-from . import graph as g
+from .._ir import graph as g
+from .._ir.graph import F32, F64, Node
 from .arrays import Array, Elements
-from .graph import F32, F64, Node
+from .operations import CASTS, LIKE, Kind, describe
 from .rules import ARRAY_RULES, ELEMENTWISE_RULES, TRUTH_VALUED, extreme_along
+from .trace import T_SLOT, Y_SLOT, Call, Trace, fill, slots_in
+from .zeros import GUARDS
 
 DTYPES = {torch.float32: F32, torch.float64: F64}
 
 
 class Unsupported(Exception):
-    """The call at `position` on the tape has no native form."""
+    """The call at `position` on the trace has no native form."""
 
     def __init__(self, position: int) -> None:
         self.position = position
@@ -42,35 +42,37 @@ class Lowered:
     numbers: Node
 
 
-def lower(tape: Tape) -> Lowered:
-    lowering = _Lowering(tape)
-    for position, call in enumerate(tape.calls):
+def lower(trace: Trace) -> Lowered:
+    lowering = _Lowering(trace)
+    for position, call in enumerate(trace.calls):
         try:
             lowering.call(call)
         except (TypeError, KeyError, ValueError, AttributeError, IndexError, RuntimeError) as error:
             # Torch has already accepted these arguments, so the rule does not cover them.
             raise Unsupported(position) from error
-    slope = lowering.elements.node(lowering.stacked(fill(tape.result, lowering.values)))
+    slope = lowering.elements.node(lowering.stacked(fill(trace.result, lowering.values)))
     leaves = lowering.leaves
-    row = g.leaf(1, slope.dtype) if tape.row is None else leaves[tape.row]
-    return Lowered(slope, leaves[T_SLOT], leaves[Y_SLOT], row, [leaves[slot] for slot in tape.inputs], lowering.numbers)
+    row = g.leaf(1, slope.dtype) if trace.row is None else leaves[trace.row]
+    return Lowered(
+        slope, leaves[T_SLOT], leaves[Y_SLOT], row, [leaves[slot] for slot in trace.inputs], lowering.numbers
+    )
 
 
 class _Lowering:
-    def __init__(self, tape: Tape) -> None:
-        self.tape = tape
-        self.dtype = DTYPES[tape.slots[Y_SLOT].dtype or torch.float64]
+    def __init__(self, trace: Trace) -> None:
+        self.trace = trace
+        self.dtype = DTYPES[trace.slots[Y_SLOT].dtype or torch.float64]
         self.elements = Elements(self.dtype)
         self.values: dict[int, Array] = {}
         self.leaves: dict[int, Node] = {}
-        for slot in (T_SLOT, Y_SLOT, *tape.inputs, *([] if tape.row is None else [tape.row])):
-            shape = tape.slots[slot].shape
+        for slot in (T_SLOT, Y_SLOT, *trace.inputs, *([] if trace.row is None else [trace.row])):
+            shape = trace.slots[slot].shape
             self.leaves[slot] = g.leaf(int(np.prod(shape)), self.dtype)
             self.values[slot] = self.elements.array(self.leaves[slot], shape)
-        self.elements.mark_varying([self.leaves[slot] for slot in (T_SLOT, Y_SLOT, tape.row) if slot is not None])
-        self.numbers = g.leaf(max(len(tape.numbers), 1), self.dtype)
+        self.elements.mark_varying([self.leaves[slot] for slot in (T_SLOT, Y_SLOT, trace.row) if slot is not None])
+        self.numbers = g.leaf(max(len(trace.numbers), 1), self.dtype)
         ids = self.elements.array(self.numbers, (self.numbers.size,)).ids
-        self.values |= {slot: Array(self.elements, ids[i]) for i, slot in enumerate(tape.numbers)}
+        self.values |= {slot: Array(self.elements, ids[i]) for i, slot in enumerate(trace.numbers)}
 
     def stacked(self, result: Any) -> Tensor:
         return result.ids if isinstance(result, Array) else torch.stack([self.stacked(item) for item in result])
@@ -83,7 +85,7 @@ class _Lowering:
         if not in_place and not call.outputs:
             return
         slots = call.outputs or call.args[:1]
-        like = self.tape.slots[slots[0]]
+        like = self.trace.slots[slots[0]]
         if kind is Kind.MOVEMENT:
             self._move(name, call, args, kwargs, like.dtype)
             return

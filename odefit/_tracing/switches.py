@@ -1,4 +1,4 @@
-"""Finds where a tape jumps or bends at known times, and rewrites it to look those places up by segment."""
+"""Finds where a trace jumps or bends at known times, and rewrites it to look those places up by segment."""
 
 import math
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ from torch import Tensor
 
 from .._signal import TERMS
 from .operations import COMPARISONS, LIKE, SHAPED_AS, STEPS, Kind, describe, names
-from .tape import DYNAMIC, MOST_TAPES, SLICE, T_SLOT, TIME, Call, Slot, Tape, Template, fill, literal, operand_slots
+from .trace import DYNAMIC, MAX_TRACES, SLICE, T_SLOT, TIME, Call, Slot, Template, Trace, fill, literal, operand_slots
 
 _ZERO = literal(0.0)
 _LINEAR = names("add sub rsub neg positive to float double type_as mul div")
@@ -24,7 +24,7 @@ _BENDS_AT_OPERANDS = names("maximum minimum max min clamp clamp_min clamp_max")
 class Crossing(NamedTuple):
     """The times at which `left + sign * right` is zero. Both sides are affine in t, elementwise."""
 
-    position: int  # of the call on the tape
+    position: int  # of the call on the trace
     left: Template
     right: Template
     sign: float = -1.0
@@ -49,15 +49,15 @@ class Switches:
     calls: list[Call]  # those that compute their operands
     scanned: list[int]  # the positions of the other switches that depend on time alone
     scan_calls: list[Call]
-    inputs: list[int]  # the positions, among the tape's inputs, of those that the crossings and samplings depend on
+    inputs: list[int]  # the positions, among the trace's inputs, of those that the crossings and samplings depend on
     scan_inputs: list[int]
 
     def __bool__(self) -> bool:
         return bool(self.crossings or self.samplings or self.scanned)
 
 
-@lru_cache(maxsize=MOST_TAPES)
-def find_switches(tape: Tape) -> Switches:
+@lru_cache(maxsize=MAX_TRACES)
+def find_switches(trace: Trace) -> Switches:
     affine = {T_SLOT}
     folded: dict[int, int] = {}  # the slot of |x| -> the slot of x
     unknown: set[int] = set()  # results that a replay would not reproduce
@@ -67,15 +67,15 @@ def find_switches(tape: Tape) -> Switches:
     def known(template: Template) -> bool:
         if type(template) is not int:
             return type(template[2]) in (int, float)
-        return template not in unknown and (template in affine or not tape.slots[template].depends & DYNAMIC)
+        return template not in unknown and (template in affine or not trace.slots[template].depends & DYNAMIC)
 
-    for position, call in enumerate(tape.calls):
+    for position, call in enumerate(trace.calls):
         name, kind, in_place = describe(call.function)
         operands, args = operand_slots(call), call.args
         operands = operands[1:] if name in LIKE else operands[:1] if name in SHAPED_AS else operands  # shapes are known
-        timed = [slot for slot in operands if tape.slots[slot].depends & TIME]
-        if in_place and tape.slots[args[0]].depends == TIME:
-            affine -= {args[0], *tape.overwritten}
+        timed = [slot for slot in operands if trace.slots[slot].depends & TIME]
+        if in_place and trace.slots[args[0]].depends == TIME:
+            affine -= {args[0], *trace.overwritten}
         if kind is Kind.OTHER or not all(map(known, operands)):
             unknown.update(call.outputs)
             sides = [side for side in args[:2] if name in COMPARISONS and len(args) == 2]
@@ -95,39 +95,39 @@ def find_switches(tape: Tape) -> Switches:
             crossings += [Crossing(position, args[0], slot) for slot in operands[1:]]
         elif name == "sample" and timed == [args[3]]:
             samplings.append(Sampling(position, args[0][2], *args[1:]))
-        elif kind is Kind.MOVEMENT or (name in _LINEAR and _is_linear(name, call, timed, tape)):
+        elif kind is Kind.MOVEMENT or (name in _LINEAR and _is_linear(name, call, timed, trace)):
             affine.update(call.outputs)
     wanted = [x for c in crossings for x in (c.left, c.right) if type(x) is int] + [x for s in samplings for x in s[2:]]
     solved = {c.position for c in crossings} | {s.position for s in samplings}
-    scanned = [i for i, call in enumerate(tape.calls) if i not in solved and _is_scannable(tape, call)]
-    scan_calls = tape.needed_for(tape.calls[i].outputs[0] for i in scanned)
+    scanned = [i for i, call in enumerate(trace.calls) if i not in solved and _is_scannable(trace, call)]
+    scan_calls = trace.needed_for(trace.calls[i].outputs[0] for i in scanned)
     if not all(map(_is_repeatable, scan_calls)):
         scanned, scan_calls = [], []
-    if not all(map(_is_repeatable, calls := tape.needed_for(wanted))):
+    if not all(map(_is_repeatable, calls := trace.needed_for(wanted))):
         crossings, samplings, calls = [], [], []
     used = {*wanted, *(slot for call in calls for slot in operand_slots(call))}
     scan_used = {slot for call in scan_calls for slot in operand_slots(call)}
-    inputs = ([i for i, slot in enumerate(tape.inputs) if slot in slots] for slots in (used, scan_used))
+    inputs = ([i for i, slot in enumerate(trace.inputs) if slot in slots] for slots in (used, scan_used))
     return Switches(crossings, samplings, calls, scanned, scan_calls, *inputs)
 
 
-def jumps(tape: Tape, call: Call) -> bool:
+def jumps(trace: Trace, call: Call) -> bool:
     """Whether the call's result is discontinuous in its operands."""
     name = describe(call.function).name
     if name in ("long", "int", "bool", "to", "type"):
-        before, after = (tape.slots[slot].dtype for slot in (call.args[0], call.outputs[0]))
+        before, after = (trace.slots[slot].dtype for slot in (call.args[0], call.outputs[0]))
         return bool(before and after and before.is_floating_point and not after.is_floating_point)
     if name == "div":
         return any(key == "rounding_mode" and mode[2] for key, mode in call.kwargs)
     return name in _JUMPS or (name == "sample" and call.args[0][2] == "previous")
 
 
-def _is_scannable(tape: Tape, call: Call) -> bool:
-    if not call.outputs or tape.slots[call.outputs[0]].depends != TIME:
+def _is_scannable(trace: Trace, call: Call) -> bool:
+    if not call.outputs or trace.slots[call.outputs[0]].depends != TIME:
         return False
     name = describe(call.function).name
-    small = math.prod(tape.slots[call.outputs[0]].shape) <= 64  # a wide layer of rectifiers is no switch
-    return jumps(tape, call) or (small and (name in _BENDS_AT_ZERO or name in _BENDS_AT_OPERANDS or name == "sample"))
+    small = math.prod(trace.slots[call.outputs[0]].shape) <= 64  # a wide layer of rectifiers is no switch
+    return jumps(trace, call) or (small and (name in _BENDS_AT_ZERO or name in _BENDS_AT_OPERANDS or name == "sample"))
 
 
 def _is_repeatable(call: Call) -> bool:
@@ -152,8 +152,8 @@ def side_of(call: Call, values: list[Any]) -> Tensor:
     return side.reshape(-1).double()
 
 
-def _is_linear(name: str, call: Call, timed: list[int], tape: Tape) -> bool:
-    dtype = tape.slots[call.outputs[0]].dtype if call.outputs else None
+def _is_linear(name: str, call: Call, timed: list[int], trace: Trace) -> bool:
+    dtype = trace.slots[call.outputs[0]].dtype if call.outputs else None
     if dtype is None or not dtype.is_floating_point:
         return False
     if name == "div":
@@ -162,13 +162,13 @@ def _is_linear(name: str, call: Call, timed: list[int], tape: Tape) -> bool:
 
 
 def evaluate(
-    tape: Tape, switches: Switches, inputs: Sequence[Any], numbers: Sequence[float], reach: float
+    trace: Trace, switches: Switches, inputs: Sequence[Any], numbers: Sequence[float], reach: float
 ) -> list[Tensor]:
     """For one member: offset and slope in t of each crossing, then times, values, offset and slope of each signal."""
-    given = [*zip(tape.inputs, inputs, strict=True), *zip(tape.numbers, numbers, strict=True)]
-    state = torch.zeros(tape.slots[1].shape, dtype=torch.float64, device="cpu")  # only its shape can matter
+    given = [*zip(trace.inputs, inputs, strict=True), *zip(trace.numbers, numbers, strict=True)]
+    state = torch.zeros(trace.slots[1].shape, dtype=torch.float64, device="cpu")  # only its shape can matter
     early, late = (
-        tape.run(
+        trace.run(
             [*given, (T_SLOT, torch.scalar_tensor(t, dtype=torch.float64, device="cpu")), (1, state)], switches.calls
         )
         for t in (0.0, reach)
@@ -178,7 +178,7 @@ def evaluate(
         offset, far = (
             torch.as_tensor(fill(template, values), dtype=torch.float64, device="cpu") for values in (early, late)
         )
-        timed = type(template) is int and tape.slots[template].depends & TIME
+        timed = type(template) is int and trace.slots[template].depends & TIME
         return offset, (far - offset) / reach if timed else torch.zeros_like(offset)
 
     results: list[Tensor] = []
@@ -189,31 +189,31 @@ def evaluate(
     return results
 
 
-def is_tabled(tape: Tape, sampling: Sampling) -> bool:
+def is_tabled(trace: Trace, sampling: Sampling) -> bool:
     """Whether the event table can hold a signal's pieces: it has one row a segment, so for one argument."""
-    return math.prod(tape.slots[sampling.argument].shape) == 1
+    return math.prod(trace.slots[sampling.argument].shape) == 1
 
 
-def _signal_columns(tape: Tape, sampling: Sampling) -> int:
-    return 1 + TERMS[sampling.kind] * math.prod(tape.slots[sampling.values].shape[1:])
+def _signal_columns(trace: Trace, sampling: Sampling) -> int:
+    return 1 + TERMS[sampling.kind] * math.prod(trace.slots[sampling.values].shape[1:])
 
 
-@lru_cache(maxsize=MOST_TAPES)
-def rewritten(tape: Tape, columns: int, batched: bool, position_column: int) -> Tape:
-    """The tape with its switches answered from a row of the event table.
+@lru_cache(maxsize=MAX_TRACES)
+def rewritten(trace: Trace, columns: int, batched: bool, position_column: int) -> Trace:
+    """The trace with its switches answered from a row of the event table.
 
     Each deciding comparison gains two inputs, A and B, and compares `segment * A + B` with zero. Each tabled signal
     becomes a polynomial whose origin and coefficients follow `position_column` in the row. It gains two equal inputs
     whose difference is added to it, through which the shadow trajectory moves it as it does a parameter.
     """
-    return _Rewriter(tape, columns, batched, position_column).tape
+    return _Rewriter(trace, columns, batched, position_column).trace
 
 
 class _Rewriter:
-    def __init__(self, old: Tape, columns: int, batched: bool, position_column: int) -> None:
+    def __init__(self, old: Trace, columns: int, batched: bool, position_column: int) -> None:
         switches = find_switches(old)
         self._origins: list[int] = []
-        self.tape = new = replace(
+        self.trace = new = replace(
             old, calls=[], slots=list(old.slots), inputs=list(old.inputs), altered=True, origins=self._origins
         )
         new.row = row = self._slot((columns,), TIME)
@@ -233,23 +233,23 @@ class _Rewriter:
             self._origins.append(self._position)
 
     def _slot(self, shape: tuple[int, ...], depends: int) -> int:
-        slots = self.tape.slots
+        slots = self.trace.slots
         slots.append(Slot(shape, torch.empty(shape, device="meta").stride(), slots[T_SLOT].dtype, depends))
         return len(slots) - 1
 
     def _input(self, shape: tuple[int, ...], batched: bool) -> int:
-        self.tape.inputs.append(self._slot(shape, 0))
-        self.tape.batched += (batched,)
-        return self.tape.inputs[-1]
+        self.trace.inputs.append(self._slot(shape, 0))
+        self.trace.batched += (batched,)
+        return self.trace.inputs[-1]
 
     def _call(self, function: Any, shape: tuple[int, ...], *args: Template) -> int:
         slot = self._slot(shape, TIME)
-        self.tape.calls.append(Call(function, args, (), (slot,), False))
+        self.trace.calls.append(Call(function, args, (), (slot,), False))
         self._origins.append(self._position)
         return slot
 
     def _polynomial(self, row: int, column: int, sampling: Sampling, call: Call) -> Call:
-        channels = math.prod(self.tape.slots[sampling.values].shape[1:])
+        channels = math.prod(self.trace.slots[sampling.values].shape[1:])
 
         def part(start: int, size: int) -> int:
             return self._call(
@@ -264,4 +264,4 @@ class _Rewriter:
         total = self._call(
             torch.add, (channels,), total, self._call(torch.sub, (), self._input((), False), self._input((), False))
         )
-        return Call(torch.reshape, (total, literal(self.tape.slots[call.outputs[0]].shape)), (), call.outputs, False)
+        return Call(torch.reshape, (total, literal(self.trace.slots[call.outputs[0]].shape)), (), call.outputs, False)

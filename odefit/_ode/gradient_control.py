@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from .control import Progress, is_finite
+from .controller import Progress, is_finite
 from .steps import Scalar, Vector
 from .tableaus import Method
 

@@ -11,9 +11,9 @@ from torch import Tensor
 from .._inputs import tensors_in
 from .ledger import is_newer
 from .recorder import Recorder
-from .tape import GRADIENT, MOST_TAPES, STATE, TIME, Y_SLOT, Call, Sighting, Site, Slot, Tape
+from .trace import GRADIENT, MAX_TRACES, STATE, TIME, Y_SLOT, Call, Sighting, Site, Slot, Trace
 
-_tapes: dict[Any, Tape] = {}
+_traces: dict[Any, Trace] = {}
 
 # The user's f, with the tensors in `params` as a flat list.
 Model = Callable[[Tensor, Tensor, Sequence[Tensor]], Any]
@@ -29,8 +29,8 @@ class Field:
     inputs: list[Tensor]  # parameters, then captured tensors
     batched: tuple[bool, ...]
     numbers: list[float]
-    tape: Tape | None  # None if f must be called each time
-    obstacle: Site | None  # why there is no tape
+    trace: Trace | None  # None if f must be called each time
+    obstacle: Site | None  # why there is no trace
     recorder: Recorder  # the recorded call, with its values until the solve returns
 
     member: int | None = None  # the member of an ensemble that this field is narrowed to
@@ -40,11 +40,11 @@ class Field:
         return replace(self, inputs=inputs)
 
     def site(self, position: int) -> Site:
-        """The user's line that made a call of the tape."""
-        sighting = self.tape.sightings.get(self.code) if self.tape else None
-        if self.tape is None or sighting is None or sighting.sites is None:
+        """The user's line that made a call of the trace."""
+        sighting = self.trace.sightings.get(self.code) if self.trace else None
+        if self.trace is None or sighting is None or sighting.sites is None:
             return Site("an operation", "f", 0)
-        return sighting.sites[position if self.tape.origins is None else self.tape.origins[position]]
+        return sighting.sites[position if self.trace.origins is None else self.trace.origins[position]]
 
 
 def watch(model: Model, t: Tensor, y: Tensor, leaves: Leaves, **options: Any) -> tuple[Recorder, Any]:
@@ -75,33 +75,33 @@ def record(model: Model, code: Any, time: float, state: Tensor, leaves: Leaves, 
         recorder, result = watch(model, t, y, leaves, hoists=True, **options)
         check_result(result, y.shape)
         template, numbers = recorder.result(result), recorder.numbers
-        tape, obstacle = None, recorder.obstacle
+        trace, obstacle = None, recorder.obstacle
         if obstacle is None:
-            tape = intern(recorder, template)
-            sighting = tape.sightings.get(code)
+            trace = intern(recorder, template)
+            sighting = trace.sightings.get(code)
             if sighting is None or sighting.numbers != numbers:
                 with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach):  # hides it from checkpoint
                     again = watch(model, t, y, leaves, **{**options, "hoists": True, "sites": [], "adopts": None})
                 sighting = Sighting(numbers, again[0].sites if _repeats(recorder, template, *again) else None)
-                remember(tape.sightings, code, sighting)
+                remember(trace.sightings, code, sighting)
             if sighting.sites is None:
                 place = getattr(code, "co_filename", "f"), getattr(code, "co_firstlineno", 0)
-                tape, obstacle = None, Site("values that change from call to call", *place)
-    batched = tape.batched if tape else _batched(recorder)
+                trace, obstacle = None, Site("values that change from call to call", *place)
+    batched = trace.batched if trace else _batched(recorder)
     inputs = list(recorder.inputs)
     if recorder.hidden:  # such as the weights of a TorchScript module
         known = {id(x) for x in (t, y, *inputs)}
         inputs += [x for x in origins(tensors_in(result), recorder.first_node)[0] if id(x) not in known]
         batched += (False,) * (len(inputs) - len(batched))
     member = options.get("member")
-    return Field(model, code, y.shape, len(leaves), inputs, batched, numbers, tape, obstacle, recorder, member)
+    return Field(model, code, y.shape, len(leaves), inputs, batched, numbers, trace, obstacle, recorder, member)
 
 
 def _batched(recorder: Recorder) -> tuple[bool, ...]:
     return tuple(source[3] for source in recorder.sources if len(source) == 4)
 
 
-def make_tape(recorder: Recorder, result: Any) -> Tape:
+def make_trace(recorder: Recorder, result: Any) -> Trace:
     slots = [
         Slot(
             tuple(value.shape), value.stride() if value.layout == torch.strided else (), value.dtype, flags & ~GRADIENT
@@ -112,7 +112,7 @@ def make_tape(recorder: Recorder, result: Any) -> Tape:
     ]
     calls, overwritten = [Call(*call) for call in recorder.calls], frozenset(recorder.overwritten)
     inputs, numbers = list(recorder.input_slots), recorder.number_slots
-    return Tape(calls, slots, inputs, _batched(recorder), numbers, result, overwritten, recorder.altered)
+    return Trace(calls, slots, inputs, _batched(recorder), numbers, result, overwritten, recorder.altered)
 
 
 def origins(results: Sequence[Tensor], first_node: int) -> tuple[list[Tensor], bool]:
@@ -133,21 +133,21 @@ def origins(results: Sequence[Tensor], first_node: int) -> tuple[list[Tensor], b
     return leaves, older
 
 
-def intern(recorder: Recorder, result: Any) -> Tape:
-    """The one tape that all recordings of this structure share."""
+def intern(recorder: Recorder, result: Any) -> Trace:
+    """The one trace that all recordings of this structure share."""
     y = recorder.values[Y_SLOT]
     key = (tuple(recorder.calls), tuple(recorder.sources), result, y.shape, y.dtype, recorder.altered)
-    tape = _tapes.get(key)
-    if tape is None:
-        tape = make_tape(recorder, result)
-        remember(_tapes, key, tape)
-    return tape
+    trace = _traces.get(key)
+    if trace is None:
+        trace = make_trace(recorder, result)
+        remember(_traces, key, trace)
+    return trace
 
 
 def remember(cache: dict[Any, Any], key: Any, value: Any) -> None:
     """Needs no lock, which a fork could leave held: each operation on the dict is atomic."""
     cache[key] = value
-    for oldest in list(cache)[:-MOST_TAPES]:
+    for oldest in list(cache)[:-MAX_TRACES]:
         cache.pop(oldest, None)
 
 
@@ -196,7 +196,7 @@ NUMPY_REMEDY = "Use torch's functions, and convert a NumPy array with torch.as_t
 
 
 def refuse_cuts(cuts: Sequence[tuple[int, Site]], needed: int) -> None:
-    """Raise if f breaks autograd's chain for something that the gradient needs (`needed` has the tape's flags)."""
+    """Raise if f breaks autograd's chain for something that the gradient needs (`needed` has the trace's flags)."""
     for depends, site in cuts:
         if depends & needed:
             remedy = (
