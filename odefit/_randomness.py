@@ -48,6 +48,15 @@ class Randomness:
             random.setstate(saved["python"])
             np.random.set_state(saved["numpy"])  # noqa: NPY002
 
+    def seed(self, seed: int) -> None:
+        """Seed the global generators. Unlike `torch.manual_seed`, this leaves those of other devices alone."""
+        torch.default_generator.manual_seed(seed)
+        if self._device_module is not None:
+            self._device_module.set_rng_state(torch.Generator(self._device).manual_seed(seed).get_state(), self._device)
+        if self._beyond_torch:
+            random.seed(seed)
+            np.random.seed(seed)  # noqa: NPY002
+
     @contextmanager
     def replaying(self, saved: Saved) -> Iterator[None]:
         """Draw from `saved` inside the block, then go on as if nothing had been drawn."""

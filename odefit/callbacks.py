@@ -12,10 +12,11 @@ import numpy as np
 
 from ._errors import SolveError
 from ._fitting.callback import Callback, FitState
-from ._fitting.display import pyplot
+from ._fitting.display import add_legend, new_axes, pyplot, set_labels, unique_name
 from ._fitting.progress import in_notebook
 from ._fitting.residuals import Residuals
 from ._fitting.storage import PathLike
+from ._fitting.trials import call_loss
 from ._inputs import to_tensor
 from .optimizers._optimizer import check_count, check_positive
 
@@ -81,10 +82,9 @@ class EarlyStopping(Callback):
         layout = state._layout
         try:
             with layout.preserved():  # held-out data must not reach a BatchNorm's statistics
-                output = validation(layout.bind(layout.natural(state._x), False)[0])
+                output, _ = call_loss(validation, layout.bind(layout.natural(state._x), False)[0])
         except SolveError:
             return math.inf
-        output = output[0] if isinstance(output, tuple) else output
         loss = output.value if isinstance(output, Residuals) else to_tensor(output, "The validation loss")
         if loss.numel() != 1:
             raise ValueError(f"The validation loss must be a scalar, but has shape {tuple(loss.shape)}.")
@@ -123,6 +123,8 @@ class CSVLog(Callback):
 
     Each row is in the file before the fit goes on. An old file is replaced, unless the fit continues from a checkpoint,
     when the rows up to there are kept. Further fits with the same object, as in `compare`, add to the file.
+    It is UTF-8. A name that a spreadsheet would run as a formula gets a leading apostrophe, and one that is already
+    taken gets a number, as in `loss (2)`.
 
     Args:
         path: The file.
@@ -138,15 +140,14 @@ class CSVLog(Callback):
 
     def start(self, iteration: int) -> None:
         if iteration and self._path.exists():
-            with self._path.open(newline="") as file:
+            with self._path.open("r+b") as file:
                 lines = file.readlines()
-            # A killed fit has logged past its checkpoint, perhaps half a row.
-            while len(lines) > 1 and not (lines[-1].endswith("\n") and int(lines[-1].split(",")[0]) <= iteration):
-                lines.pop()
-            with self._path.open("r+", newline="") as file:
-                file.truncate(len("".join(lines).encode(file.encoding)))
+                # A killed fit has logged past its checkpoint, perhaps half a row.
+                while lines and (not lines[-1].endswith(b"\n") or _iteration_of(lines[-1]) > iteration):
+                    lines.pop()
+                file.truncate(sum(map(len, lines)))
         elif not self._started:
-            self._path.write_text("")
+            self._path.write_bytes(b"")
         self._started = True
 
     def __call__(self, state: FitState) -> None:
@@ -155,15 +156,24 @@ class CSVLog(Callback):
         row = {
             name: getattr(state, name) for name in ("iteration", "optimizer", "loss", "grad_norm", "evals", "elapsed")
         }
-        columns = list(row.items())
         if self._params:
             for leaf, value in state._layout.named(state._x).items():
-                columns += [(leaf.entry(index), entry) for index, entry in enumerate(value.reshape(-1).tolist())]
-        with self._path.open("a", newline="") as file:
-            writer = csv.writer(file)
-            if file.tell() == 0:
-                writer.writerow(name for name, _ in columns)
-            writer.writerow(value for _, value in columns)
+                for index, entry in enumerate(value.reshape(-1).tolist()):
+                    row[unique_name(leaf.entry(index), row.__contains__)] = entry
+        with self._path.open("a", newline="", encoding="utf-8") as file:
+            rows = [[*row], [*row.values()]] if file.tell() == 0 else [[*row.values()]]
+            csv.writer(file).writerows(map(_as_text, cells) for cells in rows)
+
+
+def _iteration_of(line: bytes) -> int:
+    """Zero for a line of the header."""
+    first = line.partition(b",")[0]
+    return int(first) if first.isdigit() else 0
+
+
+def _as_text(cell: object) -> object:
+    """A spreadsheet runs text that starts with one of these signs as a formula, unless an apostrophe comes first."""
+    return f"'{cell}" if isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@")) else cell
 
 
 class TensorBoard(Callback):
@@ -292,22 +302,21 @@ class LivePlot(Callback):
     def figure(self) -> Any:
         """The matplotlib figure, showing the latest frame."""
         if self._figure is None:
-            self._figure, axes = pyplot().subplots(figsize=(6.4, 4), layout="constrained")
-            self._lines = []
+            axes = new_axes(6.4)
+            self._figure, self._lines = axes.figure, []
             for index, column in enumerate(self._columns.T):
                 axes.plot(self._ts, column, "o", color=f"C{index}", markersize=4)
-                label = self._labels and self._labels[index]
-                self._lines += axes.plot(self._ts, np.full_like(column, np.nan), color=f"C{index}", label=label)
+                self._lines += axes.plot(self._ts, np.full_like(column, np.nan), color=f"C{index}")
             axes.margins(y=0.15)
             axes.set(xlabel="time", ylim=axes.get_ylim())
-            if self._labels:
-                axes.legend(loc="upper right")
+            if self._labels is not None:
+                add_legend(axes, self._lines, self._labels, "upper right")
         if self._frames:
             self._draw(self._frames[-1])
         return self._figure
 
     def _draw(self, frame: tuple[str, _Array]) -> None:
-        self._figure.axes[0].set_title(frame[0])
+        set_labels(self._figure.axes[0], title=frame[0])
         for line, column in zip(self._lines, frame[1].T, strict=True):
             line.set_ydata(column)
 

@@ -10,11 +10,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .._errors import warn
 from ..optimizers import Optimizer
 from ..optimizers._objective import Point
 from ..optimizers._optimizer import State
 from . import storage
-from .objective import LossObjective, Payload
+from .objective import LossObjective
 from .result import FitResult, History, pack_result, unpack_result
 from .stages import describe
 
@@ -64,8 +65,8 @@ class Checkpoint:
         layout, box = self.objective.layout, self.objective.layout.box
         leaves = [
             f"{leaf.path}{list(leaf.start.shape) or ''} {leaf.start.dtype}".replace("torch.", "")
-            + " log" * (leaf.spec.scale == "log")
-            + " fixed" * bool(leaf.spec.fixed)
+            + (" log" if leaf.spec.scale == "log" else "")
+            + (" fixed" if leaf.spec.fixed else "")
             for leaf in layout.leaves
         ]
         return {
@@ -100,7 +101,13 @@ class Checkpoint:
             "callbacks": snapshot.callbacks,
         }
         # Extras can be of any type, and are computed again when the fit continues.
-        storage.write(self.path, {"result": pack_result(replace(result, extras=())), "resume": storage.pack(resume)})
+        content = {"result": pack_result(replace(result, extras=())), "resume": storage.pack(resume)}
+        try:
+            storage.write(self.path, content)
+        except PermissionError:
+            if not self._spent:  # at the first save it is the path that is wrong, and nothing is lost yet
+                raise
+            warn(f"The checkpoint {self.path} is locked or read-only, and holds an earlier iteration. The fit goes on.")
         self._spent += time.perf_counter() - began
 
     def read(self) -> tuple[Snapshot, History] | None:
@@ -162,7 +169,7 @@ class Checkpoint:
                 f"no longer reproduces: its loss was {best.value:.10g} and is now {found:.10g} at the same point, so "
                 "the loss or the data have changed"
             )
-        best.payload = point.payload = Payload(again.payload.extras, conditions)
+        best.payload = point.payload = again.payload._replace(conditions=conditions)
         state = storage.unpack(saved["state"], device)
         return Position(saved["stage"], saved["stage_iteration"], iterations, point, state), best
 

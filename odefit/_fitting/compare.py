@@ -1,11 +1,8 @@
 """Run several optimizers on one problem, on equal terms."""
 
-import inspect
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from html import escape
 from itertools import islice
 from typing import Any
 
@@ -13,17 +10,21 @@ import numpy as np
 
 from .._randomness import Randomness
 from ..optimizers._optimizer import Optimizer, Status
-from .display import html_table, pyplot, scale_loss_axis, seconds, text_table
-from .fit import fit
+from .display import Printable, Printout, add_legend, pyplot, scale_loss_axis, seconds, unique_name
+from .fit import check_loss, fit
 from .layout import ParameterLayout
+from .objective import LossObjective
+from .residual_checks import mean_note
+from .restart import SHARED_CHECKPOINT, check_fit_options, inner_fit
 from .result import FitResult, unfinished
 from .stages import OptimizerSpec, resolve_stages, stage_names
 
 HEADER = ("optimizer", "loss", "iterations", "evaluations", "time", "status")
+WARM_UP_EVALS = 4  # a solve reaches its full speed on its fourth call
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Comparison:
+class Comparison(Printable):
     """The results of `compare`. Printing it gives a table.
 
     Attributes:
@@ -43,32 +44,24 @@ class Comparison:
         figure, panels = pyplot().subplots(1, 2, figsize=(10, 4), sharey=True, layout="constrained")
         drawn = {name: result.history for name, result in self.results.items() if result.history.loss}
         for axes, column, label in zip(panels, ("evals", "elapsed"), ("evaluations", "seconds"), strict=True):
-            for name, history in drawn.items():
+            for history in drawn.values():
                 lowest = np.minimum.accumulate(history.loss)
-                axes.plot(history[column], lowest, label=name, marker="o", markevery=[-1], drawstyle="steps-post")
+                axes.plot(history[column], lowest, marker="o", markevery=[-1], drawstyle="steps-post")
             axes.set(xlabel=label, xscale="log" if drawn else "linear")
             scale_loss_axis(axes, [loss for history in drawn.values() for loss in history.loss])
             axes.label_outer()
         if drawn:
-            figure.legend(*panels[0].get_legend_handles_labels(), loc="outside right upper", frameon=False)
+            add_legend(figure, panels[0].lines, list(drawn), "outside right upper")
         return figure
 
-    def _rows(self) -> list[tuple[str, ...]]:
-        return [
-            (name, f"{each.loss:.7g}", str(each.iterations), str(each.evals), seconds(each.elapsed), str(each.status))
-            for name, each in self.results.items()
-        ]
-
-    def _notes(self) -> list[str]:
-        troubled = (Status.FAILED, Status.STALLED)
-        return [f"{name}: {each.message}" for name, each in self.results.items() if each.status in troubled]
-
-    def __repr__(self) -> str:
-        return "\n".join([text_table([HEADER, *self._rows()]), *self._notes()])
-
-    def _repr_html_(self) -> str:
-        notes = "".join(f"<p>{escape(note)}</p>" for note in self._notes())
-        return f"<div>{html_table(HEADER, self._rows())}{notes}</div>"
+    def _printout(self) -> Printout:
+        rows, notes = [], []
+        for name, each in self.results.items():
+            counts = str(each.iterations), str(each.evals), seconds(each.elapsed)
+            rows.append((str(name), f"{each.loss:.7g}", *counts, str(each.status)))
+            if note := each.message if each.status in (Status.FAILED, Status.STALLED) else mean_note(each.message):
+                notes.append(f"{name}: {note}")
+        return Printout([], [HEADER, *rows], notes)
 
 
 def compare(
@@ -93,9 +86,8 @@ def compare(
         >>> print(odefit.compare(loss, start, ["bfgs", "lm", Adam(0.01)], max_evals=500))
     """
     entries = _name_entries(optimizers)
-    inspect.signature(fit).bind(loss, params, None, **fit_options)
-    if fit_options.get("checkpoint") is not None:
-        raise ValueError("compare takes no checkpoint, as its fits would share the file. Save each result instead.")
+    check_loss(loss, fit_options.get("data"))
+    check_fit_options("compare", fit_options, {"checkpoint": SHARED_CHECKPOINT})
     layout = ParameterLayout(params)
     randomness = Randomness.of_fit(layout.device, fit_options.get("data"))
     random_state = randomness.get()
@@ -105,16 +97,14 @@ def compare(
             randomness.set(random_state)
             return fit(loss, params, optimizer, **options)
 
-    def warm_up(stages: list[Optimizer]) -> FitResult:
+    def warm_up(stage: Optimizer) -> None:
         data = fit_options.get("data")
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", message="The loss does not depend on")  # the timed run says it
-            for stage in stages:
-                batches = list(islice(data, 2)) if data is not None and stage._first_order else data
-                result = run(stage, data=batches, max_iter=1, max_evals=4, progress=False)
-                if result.status == Status.INTERRUPTED:
-                    break
-        return result
+        stage._check(layout.size, layout.box is not None)
+        with layout.preserved():
+            batches = list(islice(data, 2)) if data is not None and stage._first_order else data
+            objective = LossObjective(loss, layout, batches, quiet=True)
+            objective.budget.limit(WARM_UP_EVALS, None)
+            inner_fit(objective, stage, 1)
 
     results, errors = {}, []
     for name, optimizer in entries.items():
@@ -123,8 +113,9 @@ def compare(
         # Epochs mean nothing to an entry that sums over all batches.
         options = fit_options if any(stage._first_order for stage in stages) else fit_options | {"epochs": None}
         try:
-            result = warm_up(stages)
-            results[name] = result if result.status == Status.INTERRUPTED else run(optimizer, **options)
+            for stage in stages:
+                warm_up(stage)
+            results[name] = run(optimizer, **options)
         except KeyboardInterrupt:
             if not results:
                 raise
@@ -151,10 +142,6 @@ def _name_entries(optimizers: Sequence[OptimizerSpec] | Mapping[str, OptimizerSp
     entries: dict[str, OptimizerSpec] = {}
     for optimizer in optimizers:
         stages = resolve_stages(optimizer)
-        name = base = optimizer if isinstance(optimizer, str) else stage_names(stages)
-        count = 1
-        while name in entries:
-            count += 1
-            name = f"{base} ({count})"
-        entries[name] = optimizer
+        name = optimizer if isinstance(optimizer, str) else stage_names(stages)
+        entries[unique_name(name, entries.__contains__)] = optimizer
     return entries

@@ -1,12 +1,14 @@
-"""Tables for terminals and notebooks, and the way to matplotlib."""
+"""Names, tables for terminals and notebooks, and plots in which users' text stays text."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from html import escape
-from typing import Any
+from itertools import count
+from typing import Any, NamedTuple
 
 import numpy as np
 
 Rows = Sequence[Sequence[str]]
+_VERBATIM = {"parse_math": False, "usetex": False}  # users' names are no formulas
 
 
 def entry_name(name: str, shape: Sequence[int], index: int) -> str:
@@ -19,19 +21,45 @@ def summarize(names: Sequence[str], limit: int = 6, total: int | None = None) ->
     return ", ".join(names[:limit]) + (f" and {rest} more" if rest > 0 else "")
 
 
+def unique_name(name: str, is_taken: Callable[[str], bool]) -> str:
+    """`name`, or else the first of "name (2)", "name (3)" and so on that is free."""
+    return name if not is_taken(name) else next(x for n in count(2) if not is_taken(x := f"{name} ({n})"))
+
+
 def text_table(rows: Rows, indent: str = "") -> str:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = ("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)) for row in rows)
     return "\n".join((indent + line).rstrip() for line in lines)
 
 
-def html_table(header: Sequence[str], rows: Rows) -> str:
-    def line(tag: str, cells: Sequence[str]) -> str:
-        return "<tr>" + "".join(f'<{tag} style="text-align:left">{escape(cell)}</{tag}>' for cell in cells) + "</tr>"
+class Printout(NamedTuple):
+    """A table, whose first row is its header, between lines of text."""
 
-    return (
-        f"<table><thead>{line('th', header)}</thead><tbody>{''.join(line('td', row) for row in rows)}</tbody></table>"
-    )
+    above: Sequence[str]
+    table: Rows
+    below: Sequence[str]
+
+
+class Printable:
+    """Shows its `_printout` as text in a terminal and as HTML in a notebook."""
+
+    def _printout(self) -> Printout:
+        raise NotImplementedError
+
+    def __repr__(self) -> str:
+        above, table, below = self._printout()
+        return "\n".join([*above, text_table(table), *below])
+
+    def _repr_html_(self) -> str:
+        def row(tag: str, cells: Sequence[str]) -> str:
+            return "<tr>" + "".join(f'<{tag} style="text-align:left">{escape(x)}</{tag}>' for x in cells) + "</tr>"
+
+        above, (header, *rows), below = self._printout()
+        body = "".join(row("td", cells) for cells in rows)
+        before, after = ("".join(f"<p>{escape(line)}</p>" for line in lines) for lines in (above, below))
+        table = f"<table><thead>{row('th', header)}</thead><tbody>{body}</tbody></table>"
+        # Without these classes, a notebook typesets whatever stands between two dollar signs.
+        return f'<div class="tex2jax_ignore mathjax_ignore">{before}{table}{after}</div>'
 
 
 def seconds(elapsed: float) -> str:
@@ -46,6 +74,24 @@ def pyplot() -> Any:
     except ImportError as error:
         raise ImportError('Plots need matplotlib: pip install "odefit[plot]".') from error
     return pyplot
+
+
+def new_axes(width: float = 6.0) -> Any:
+    return pyplot().subplots(figsize=(width, 4), layout="constrained")[1]
+
+
+def set_labels(axes: Any, **texts: str) -> None:
+    """Set the `title`, `xlabel` or `ylabel`."""
+    for which, text in texts.items():
+        getattr(axes, f"set_{which}")(text, **_VERBATIM)
+
+
+def add_legend(owner: Any, lines: Sequence[Any], labels: Sequence[object], place: str) -> None:
+    """The labels are set afterwards, as matplotlib drops one that starts with an underscore."""
+    legend = owner.legend(lines, ["label"] * len(lines), loc=place, frameon=False)
+    for line, text, label in zip(lines, legend.get_texts(), labels, strict=True):
+        line.set_label(label)
+        text.set(text=str(label), **_VERBATIM)
 
 
 def scale_loss_axis(axes: Any, losses: Sequence[float]) -> None:

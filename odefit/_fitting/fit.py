@@ -41,8 +41,8 @@ def fit(
 ) -> FitResult:
     """Minimise `loss` over `params`.
 
-    After the start, a `SolveError`, NaN or infinity is a failed trial, from which the optimizer backs off. Ctrl-C
-    returns the best point so far.
+    After the start, a `SolveError`, NaN, infinity or a value that `torch.distributions` rejects is a failed trial, from
+    which the optimizer backs off. Ctrl-C returns the best point so far.
 
     Args:
         loss: `loss(params, *batch)` returns a scalar tensor or `Residuals`, or a tuple of that and any extras.
@@ -76,7 +76,7 @@ def fit(
         ...     return odefit.Residuals(odefit.solve(lambda t, y, p: -p["rate"] * y, 1.0, ts, p).ys, measured)
         >>> print(odefit.fit(loss, dict(rate=1.0)))
     """
-    ranks = None if process_group is None else Ranks(process_group)
+    ranks = None if process_group is None else Ranks(process_group, params)
     with ranks or nullcontext(), _with_gradients():
         stages, callbacks = resolve_stages(optimizer), resolve_callbacks(callback)
         _check_arguments(loss, stages, data, epochs, max_iter, max_evals, max_time)
@@ -108,18 +108,22 @@ def _with_gradients() -> AbstractContextManager[Any]:
     return torch.inference_mode(False)  # which also switches gradients on
 
 
+def check_loss(loss: object, data: object) -> None:
+    if not callable(loss):
+        raise TypeError(f"loss must be a function of the parameters, not {type(loss).__name__}.")
+    if data is not None:
+        check_data(data)
+
+
 def _check_arguments(
     loss: Any, stages: list[Optimizer], data: Any, epochs: Any, max_iter: Any, max_evals: Any, max_time: Any
 ) -> None:
-    if not callable(loss):
-        raise TypeError(f"loss must be a function of the parameters, not {type(loss).__name__}.")
+    check_loss(loss, data)
     for name, count, least in (("max_iter", max_iter, 0), ("max_evals", max_evals, 1), ("epochs", epochs, 1)):
         if count is not None:
             check_count(name, count, least)
     if max_time is not None and max_time != math.inf:
         check_positive("max_time", max_time, or_zero=True)
-    if data is not None:
-        check_data(data)
     if epochs is not None and data is None:
         raise ValueError(f"epochs={epochs} counts passes over data, but there is none. Pass data=, or use max_iter.")
     if epochs is not None and not any(stage._first_order for stage in stages):

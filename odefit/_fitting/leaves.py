@@ -4,7 +4,7 @@ import math
 import numbers
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from .._inputs import to_tensor
 from .._trees import KeyPath, flatten, unflatten
-from .display import entry_name, summarize
+from .display import entry_name, summarize, unique_name
 from .param import Param, as_param
 
 
@@ -134,13 +134,13 @@ def _make_names_unique(leaves: list[Leaf]) -> None:
     """Results hold values by name, but "a.b" may be a key and also a path, and "x[0]" a key and also an entry of x."""
     paths, taken = {leaf.path for leaf in leaves}, set[str]()
     arrays = {leaf.path for leaf in leaves if leaf.start.dim()}
+
+    def is_taken(own: str, name: str) -> bool:
+        is_entry = name.endswith("]") and name.rpartition("[")[0] in arrays
+        return is_entry or name in taken or (name != own and name in paths)
+
     for leaf in leaves:
-        count = 1
-        while leaf.name in (taken if count == 1 else taken | paths) or (
-            leaf.name.endswith("]") and leaf.name.rpartition("[")[0] in arrays
-        ):
-            count += 1
-            leaf.name = f"{leaf.path} ({count})"
+        leaf.name = unique_name(leaf.path, partial(is_taken, leaf.path))
         taken.add(leaf.name)
 
 

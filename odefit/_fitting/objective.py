@@ -13,35 +13,36 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._errors import FitError, SolveError
+from .._errors import SolveError
 from .._randomness import Randomness
 from .._trees import map_leaves
 from ..optimizers._objective import SHORT, Box, Need, Objective, Point
-from ..optimizers._optimizer import Finished
+from ..optimizers._optimizer import Finished, Status
 from ..optimizers._vectors import norm, read
 from .backward import gradients
 from .batches import Batch, Batches
 from .budget import Budget
+from .initial_checks import InitialChecks
 from .jacobian import check_size, jacobian
 from .layout import ParameterLayout
-from .opening import Opening
+from .residual_checks import ResidualChecks, compare_with_mean
 from .residuals import Residuals
+from .trials import call_loss, describe_failure
 
 
 class Payload(NamedTuple):
     extras: tuple[Any, ...]
     conditions: dict[str, Any] | None  # what `LossObjective.conditions` gave just before, in a resumable fit
-
-
-_NOTHING = Payload((), None)
+    penalty: Tensor | float = 0.0  # the part of a sum of squares that is not a misfit of data
 
 
 class LossObjective(Objective):
     """Calls `loss(params, *batch)`, on the current batch if `minibatch` is set and else summed over all of them."""
 
-    checks_use = True  # whether the start is checked for parameters that the loss does not depend on
-
-    def __init__(self, loss: Callable[..., Any], layout: ParameterLayout, data: Iterable[Any] | None = None) -> None:
+    def __init__(
+        self, loss: Callable[..., Any], layout: ParameterLayout, data: Iterable[Any] | None = None, quiet: bool = False
+    ) -> None:
+        """`quiet` is for inner fits, which leave it to the user's own fit to find fault with the loss."""
         self.loss, self.layout = loss, layout
         self.box, self.logarithmic, self.eps = layout.box, layout.logarithmic, layout.eps
         self.shapes = [leaf.start.shape for leaf in layout.free]
@@ -54,12 +55,12 @@ class LossObjective(Objective):
         self._wide = torch.float64 if layout.dtype == torch.float32 and layout.device.type != "mps" else None
         # The latest residuals with their graph, what they were computed from, and its derivative by the flat tensor.
         self._graph: tuple[list[Tensor], list[Tensor], Tensor | None] | None = None
-        self._opening: Opening | None = None
+        self._initial: InitialChecks | None = None
+        self._checks = None if quiet else ResidualChecks(layout)
         self.zero_and_one = _zero_and_one(layout.dtype, layout.device)
         self.size, self.start, self._on_cpu = layout.size, layout.start, layout.start.is_cpu
         self.is_direct = self._on_cpu and self.box is None and self.logarithmic is None
         self.is_short = self.is_direct and self.size <= SHORT
-        self._plain = self.is_direct and data is None  # whether `_compute_plainly` can stand in for `compute`
 
     def name(self, index: int) -> str:
         return self.layout.name(index)
@@ -74,8 +75,23 @@ class LossObjective(Objective):
         return 0 if self.batches is None else int(self.batches.position["epochs"])
 
     def conclude(self, outcome: Finished) -> Finished:
-        """How the fit ends, given how it has ended in this process."""
-        return outcome
+        """How the fit ends, given how the optimizer has ended."""
+        if self._checks is None:
+            return outcome
+        self._checks.compare_sigmas(same_batch=self.batches is None)
+        best = None if self.minibatch else self.best
+        shares = self._from_all_ranks(best and (float(best.payload.penalty), self._checks.data_moments()))
+        if best is None or not all(shares):
+            return outcome
+        misfit, data = best.value - sum(penalty for penalty, _ in shares), [x for _, own in shares for x in own]
+        if not (note := compare_with_mean(misfit, data, self.eps)):
+            return outcome
+        if outcome.status in (Status.CONVERGED, Status.STALLED):
+            note += " Check the model and its units, or start elsewhere."
+        return Finished(outcome.status, f"{outcome.message} {note}")
+
+    def _from_all_ranks(self, own: Any) -> list[Any]:
+        return [own]
 
     def gradient_norm(self, x: Tensor, gradient: Tensor) -> Tensor:
         if self.box is not None:
@@ -95,8 +111,6 @@ class LossObjective(Objective):
 
     def evaluate(self, x: Tensor, need: Need = "gradient") -> Point | None:
         self.budget.spend()
-        if self._plain and need == "gradient" and not self.resumable:
-            return self._compute_plainly(x)
         return self.compute(x, need, self.budget.check_time)
 
     def compute(self, x: Tensor, need: Need, pause: Callable[[], None] = lambda: None) -> Point | None:
@@ -106,6 +120,8 @@ class LossObjective(Objective):
         argument, inputs = self.layout.bind(natural, need != "value" or not self.derivative_free)
         self._graph = None
         vectors: list[Tensor] = []
+        if (checks := self._checks) is not None:
+            checks.begin(all_data=not self.minibatch)
         try:
             if self.batches is None or self.minibatch:
                 batch = () if self.batches is None else self.batches.current or ()
@@ -122,28 +138,15 @@ class LossObjective(Objective):
             gradient = gradient * stretch
         if gradient is not None and self.box is not None:
             gradient = self.box.tame(x, gradient)
-        return Point(x, loss, gradient, Payload(_detached(extras), conditions) if extras or conditions else _NOTHING)
-
-    def _compute_plainly(self, x: Tensor) -> Point | None:
-        """`compute` for the commonest case, where its generality would cost a good part of a small iteration."""
-        layout, payload, self._graph = self.layout, _NOTHING, None
-        argument, inputs = layout.bind(x, True)
-        try:
-            loss = self.loss(argument)
-            if isinstance(loss, tuple) and loss:
-                loss, payload = loss[0], Payload(_detached(loss[1:]), None)
-            if type(loss) is not Tensor or loss.ndim or loss.dtype is not layout.dtype or not loss.is_cpu:
-                loss = self._scalar(loss, "gradient").cpu()
-            parts = gradients(loss, inputs)
-        except SolveError as error:
-            self._fail(error)
-            return None
-        return Point(x, loss.detach(), layout.join(parts), payload)
+        if checks is not None and self.derivative_free:
+            checks.compare_sigmas(same_batch=True)
+        penalty = 0.0 if checks is None else checks.end()
+        return Point(x, loss, gradient, Payload(extras and _detached(extras), conditions, penalty))
 
     def _fail(self, error: SolveError) -> None:
-        self.failure = f"a solve failed: {str(error).rstrip('.')}"
-        if self._opening is not None:
-            self._opening.error = error
+        self.failure = describe_failure(error)
+        if self._initial is not None:
+            self._initial.error = error
 
     def _sweep(
         self,
@@ -166,17 +169,17 @@ class LossObjective(Objective):
     def _call(
         self, argument: Any, batch: Batch, inputs: list[Tensor], need: Need, vectors: list[Tensor]
     ) -> tuple[Tensor, Tensor | None, tuple[Any, ...]]:
-        output, extras = self.loss(argument, *batch), ()
-        if isinstance(output, tuple) and output:
-            output, extras = output[0], output[1:]
+        output, extras = call_loss(self.loss, argument, *batch)
         loss = self._scalar(output, need)
-        opening = self._opening
+        if self._checks is not None:
+            self._checks.add(output, inputs)
+        initial = self._initial
         parts: tuple[Tensor | None, ...] = ()
-        if need == "gradient" or (opening is not None and need == "residuals"):
+        if need == "gradient" or (initial is not None and need == "residuals"):
             parts = gradients(loss, inputs, keep=need == "residuals")
-        if opening is not None:
-            opening.outputs.append(_detached(output))
-            opening.used.update(index for index, part in enumerate(parts) if part is not None)
+        if initial is not None:
+            initial.is_empty = initial.is_empty and isinstance(output, Residuals) and not output.count
+            initial.used.update(index for index, part in enumerate(parts) if part is not None)
             self.eps = max(self.eps, torch.finfo(loss.dtype).eps)
         if need == "residuals":
             vectors.append(output.vector if isinstance(output, Residuals) else loss.reshape(1))
@@ -208,7 +211,7 @@ class LossObjective(Objective):
                 f"not {type(output).__name__}."
             )
         # Later on, a scalar in place of residuals can be the loss's way to report a failure.
-        wanted = need == "residuals" or (self._opening is not None and self._opening.needs_residuals)
+        wanted = need == "residuals" or (self._initial is not None and self._initial.needs_residuals)
         if wanted and math.isfinite(loss.item()):
             raise TypeError(
                 "Levenberg-Marquardt needs the residuals, but the loss returned a scalar. Return "
@@ -256,16 +259,16 @@ class LossObjective(Objective):
         Args:
             needs_residuals: Whether any stage will, so that a scalar loss is refused now and not hours later.
         """
-        self._opening = opening = Opening(needs_residuals)
+        self._initial = initial = InitialChecks(needs_residuals)
         self.budget.evals += 1
         point = self.compute(self.layout.start, need)
-        self._opening = None
+        self._initial = None
         if point is None:
-            raise FitError(f"The loss cannot be evaluated at the start, as {self.failure}.") from opening.error
+            raise initial.failed_start(self.failure) from initial.error
         self.read(point)
-        opening.check_point(point, self.layout, all_data=not self.minibatch)
-        if need != "value" and self.checks_use:
-            opening.check_use(self.layout)
+        initial.check_point(point, self.layout, all_data=not self.minibatch)
+        if need != "value" and self._checks is not None:
+            initial.check_use(self.layout)
         return point
 
 

@@ -1,12 +1,32 @@
 """A sum of squares that keeps its terms, for Levenberg-Marquardt and for standard errors."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from .._inputs import to_tensor
+from .._trees import map_leaves
+
+FITTED_SIGMA = "odefit.fitted_sigma"  # marks the autograd node of a sum of squares whose sigma has a gradient
+SIGMA_REMEDY = (
+    "Give a constant sigma, or leave it out to have it estimated. To fit the noise, return the scalar negative "
+    "log-likelihood, Residuals(...).value / 2 + log(sigma) summed over the observations."
+)
+
+
+class Term(NamedTuple):
+    """What one call of `Residuals` was given. A sum of them has several."""
+
+    size: int
+    missing: Tensor | None
+    observed: Tensor | None
+    sigma: Tensor | None
+
+    @property
+    def has_data(self) -> bool:
+        return self.observed is not None and self.size > 0
 
 
 class Residuals:
@@ -16,7 +36,8 @@ class Residuals:
         predicted: A tensor of any shape. NaN where there is an observation makes the trial a failed one.
         observed: Data of the same shape, or None for zeros. NaN marks a missing value, which adds nothing to the loss
             or its gradient. It takes the dtype and device of `predicted`.
-        sigma: The standard deviation of the noise: one positive number, or one for each value.
+        sigma: The standard deviation of the noise: one positive number, or one for each value. It must not depend on
+            the parameters, and a fit warns if it does.
 
     Attributes:
         vector: The weighted residuals, flat, with zero for each missing value.
@@ -27,7 +48,7 @@ class Residuals:
         ...     return Residuals(ys[:, 0], prey, sigma=2.0) + Residuals(ys[:, 1], predators, sigma=0.5)
     """
 
-    __slots__ = ("_parts", "vector")
+    __slots__ = ("_terms", "vector")
 
     def __init__(self, predicted: Any, observed: Any = None, sigma: Any = None) -> None:
         if hasattr(predicted, "ys"):
@@ -50,24 +71,38 @@ class Residuals:
             if missing is not None:
                 residuals = residuals.masked_fill(missing, 0.0)
         if sigma is not None:
-            residuals = residuals / _noise_level(sigma, residuals, missing)
+            sigma = _noise_level(sigma, residuals, missing)
+            residuals = residuals / sigma
         self.vector: Tensor = residuals.flatten()
-        # For each joined part: its length, which of its values are missing, and whether its noise level was given.
-        self._parts: tuple[tuple[int, Tensor | None, bool], ...] = ((residuals.numel(), missing, sigma is not None),)
+        self._terms: tuple[Term, ...] = (Term(residuals.numel(), missing, observed, sigma),)
+
+    def __setstate__(self, state: tuple[None, dict[str, Any]]) -> None:
+        slots = state[1]
+        # Pickles from odefit 0.1 hold neither the data nor sigma.
+        old = (
+            Term(size, missing, None, torch.ones(()) if given else None)
+            for size, missing, given in slots.get("_parts", ())
+        )
+        self.vector, self._terms = slots["vector"], slots.get("_terms", tuple(old))
 
     @property
     def value(self) -> Tensor:
         """The sum of squares, as a 0-d tensor."""
-        return self.vector.dot(self.vector)
+        value = self.vector.dot(self.vector)
+        if any(term.sigma is not None and term.sigma.requires_grad for term in self._terms) and value.grad_fn:
+            value.grad_fn.metadata[FITTED_SIGMA] = self._terms  # type: ignore[index]
+        return value
 
     @property
     def count(self) -> int:
         """The number of values that are not missing."""
-        return sum(size - (0 if missing is None else int(missing.sum())) for size, missing, _ in self._parts)
+        return sum(term.size - (0 if term.missing is None else int(term.missing.sum())) for term in self._terms)
 
     def detach(self) -> "Residuals":
         """A copy with no link to the parameters."""
-        return _assemble(self.vector.detach().clone(), self._parts)
+        return _assemble(
+            *map_leaves(lambda x: x.detach().clone() if isinstance(x, Tensor) else x, (self.vector, self._terms))
+        )
 
     def __add__(self, other: "Residuals") -> "Residuals":
         if not isinstance(other, Residuals):
@@ -86,12 +121,12 @@ class Residuals:
 
 def joined(several: Sequence[Residuals]) -> Residuals:
     vector = torch.cat([each.vector for each in several])
-    return _assemble(vector, tuple(part for each in several for part in each._parts))
+    return _assemble(vector, tuple(term for each in several for term in each._terms))
 
 
-def _assemble(vector: Tensor, parts: tuple[tuple[int, Tensor | None, bool], ...]) -> Residuals:
+def _assemble(vector: Tensor, terms: tuple[Term, ...]) -> Residuals:
     residuals = Residuals.__new__(Residuals)
-    residuals.vector, residuals._parts = vector, parts
+    residuals.vector, residuals._terms = vector, terms
     return residuals
 
 

@@ -1,6 +1,7 @@
 """Fits that begin at a chosen point of the flat parameters."""
 
 import copy
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -10,17 +11,28 @@ from torch import Tensor, nn
 
 from .._trees import leaves, map_leaves
 from ..optimizers._objective import Box
+from ..optimizers._optimizer import Status
+from .callback import FitState
+from .driver import Driver
 from .fit import fit
 from .layout import ParameterLayout
 from .leaves import Leaf
 from .objective import LossObjective
 from .param import Param, is_param
+from .result import FitResult
+from .stages import OptimizerSpec, resolve_stages
+
+SHARED_CHECKPOINT = "its fits would share the file. Save each result instead"
 
 
-class QuietObjective(LossObjective):
-    """For inner fits, which leave it to the user's own to warn of parameters that the loss does not use."""
-
-    checks_use = False
+def inner_fit(
+    objective: LossObjective, optimizer: OptimizerSpec, max_iter: int, stop: Callable[[FitState], bool] | None = None
+) -> FitResult:
+    """A fit that is one step of a larger job. Ctrl-C ends that job, and so is raised."""
+    result = Driver(objective, resolve_stages(optimizer), [stop] if stop else [], max_iter, None, None).run()
+    if result.status == Status.INTERRUPTED:
+        raise KeyboardInterrupt
+    return result
 
 
 def params_at(layout: ParameterLayout, x: Tensor) -> Any:

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field, fields
-from html import escape
 from typing import Any, Literal
 
 import torch
@@ -12,7 +11,17 @@ from torch import Tensor
 from .._errors import warn
 from ..optimizers._optimizer import Status
 from . import storage
-from .display import entry_name, html_table, pyplot, scale_loss_axis, seconds, summarize, text_table
+from .display import (
+    Printable,
+    Printout,
+    entry_name,
+    new_axes,
+    scale_loss_axis,
+    seconds,
+    set_labels,
+    summarize,
+    text_table,
+)
 from .layout import ParameterLayout
 
 Row = tuple[float, float, int, float]
@@ -37,7 +46,7 @@ def history_of(rows: Iterable[Row]) -> History:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class FitResult:
+class FitResult(Printable):
     """The outcome of a fit. `params`, `loss` and `extras` belong to one point, however the fit ended.
 
     Attributes:
@@ -105,9 +114,9 @@ class FitResult:
 
     def plot(self, ax: Any = None) -> Any:
         """Draw the loss at each iteration, on the matplotlib axes `ax` or in a new figure. Returns the figure."""
-        ax = ax or pyplot().subplots(figsize=(6, 4), layout="constrained")[1]
+        ax = ax or new_axes()
         ax.plot(range(1, len(self.history.loss) + 1), self.history.loss, marker="." if self.iterations < 50 else None)
-        ax.set(xlabel="iteration", title=f"{self.optimizer}: {self.status}, loss {self.loss:.6g}")
+        set_labels(ax, xlabel="iteration", title=f"{self.optimizer}: {self.status}, loss {self.loss:.6g}")
         ax.xaxis.get_major_locator().set_params(integer=True)
         scale_loss_axis(ax, self.history.loss)
         return ax.figure
@@ -116,9 +125,10 @@ class FitResult:
         """Write the result for `odefit.load`. Extras other than tensors, arrays, numbers and text become their repr."""
         storage.write(path, {"result": pack_result(self)})
 
-    def _headline(self) -> str:
+    def _printout(self) -> Printout:
         counts = f"{self.iterations} iterations, {self.evals} evaluations, {seconds(self.elapsed)}"
-        return f"{self.status}: loss {self.loss:.7g} ({self.optimizer}, {counts})"
+        headline = f"{self.status}: loss {self.loss:.7g} ({self.optimizer}, {counts})"
+        return Printout([headline, self.message], [("parameter", "value", ""), *self._rows()], [])
 
     def _rows(self) -> list[tuple[str, str, str]]:
         rows = []
@@ -139,16 +149,13 @@ class FitResult:
         sides, notes = self._sides[name], []
         for sign, side in ((-1, "lower"), (1, "upper")):
             if indices := (sides == sign).reshape(-1).nonzero()[:, 0].tolist():
-                entries = [entry_name("", sides.shape, index) for index in indices[:4]] + [""] * len(indices[4:])
-                notes.append(f"{summarize(entries, 4)} on the {side} bound".strip())
+                entries = [entry_name("", sides.shape, index) for index in indices[:4]]
+                notes.append(f"{summarize(entries, 4, len(indices))} on the {side} bound".strip())
         return "; ".join(notes)
 
     def __repr__(self) -> str:
-        return f"{self._headline()}\n{self.message}\n{text_table(self._rows(), indent='  ')}"
-
-    def _repr_html_(self) -> str:
-        table = html_table(("parameter", "value", ""), self._rows())
-        return f"<div><p><b>{escape(self._headline())}</b><br>{escape(self.message)}</p>{table}</div>"
+        above, (_, *rows), _ = self._printout()
+        return "\n".join([*above, text_table(rows, indent="  ")])
 
 
 def pack_result(result: FitResult) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """Limits around a prediction."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -10,8 +11,11 @@ from torch import Tensor
 
 from .._fitting.residuals import Residuals
 from .._fitting.result import FitResult
-from .estimate import check_level, estimate
+from .estimate import Estimate, check_level, check_minimum, distance_to_minimum, estimate
 from .fitted import Fitted, host
+
+SAME_LOSS = 1e-4  # relative; two solves at the default tolerances agree better than this
+SAME_MINIMUM = 0.02  # standard errors
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,15 +51,34 @@ def prediction_band(
     with Fitted(loss, result) as fitted:
         with torch.no_grad():
             predicted = predict(fitted.argument(), times)
-        found = estimate(fitted, likelihood=False)
+        found = estimate(fitted, likelihood=False, warns=False)
+        _check_same_loss(fitted, found)
+        check_minimum(fitted, found)
         _, slopes = fitted.linearize(lambda p: Residuals(predict(p, times)))
     errors, idle = found.errors(slopes), found.spectrum.idle
     # A parameter that the data do not feel can still move a prediction, such as one after the last measurement.
-    effects = np.abs(slopes * np.where(fitted.center == 0, 1.0, fitted.center))
-    errors[effects[:, idle].sum(1) > fitted.eps**0.4 * (np.abs(host(predicted)).ravel() + effects.sum(1))] = np.inf
+    effects = np.abs(slopes * fitted.center)
+    moved = effects[:, idle].sum(1) > fitted.eps**0.4 * (np.abs(host(predicted)).ravel() + effects.sum(1))
+    errors[moved | slopes[:, idle & (fitted.center == 0)].any(1)] = np.inf
     errors = errors.reshape(predicted.shape)
     if sigma is not None:
         errors = np.hypot(errors, found.noise * host(sigma))
     errors[errors > 0] *= found.quantile(level)
     width = torch.from_numpy(errors).to(predicted.dtype).to(predicted.device)
     return Band(times, predicted, predicted - width, predicted + width)
+
+
+def _check_same_loss(fitted: Fitted, found: Estimate) -> None:
+    """Another loss implies another noise model, unless it has the same minimum, as a multiple of this one does."""
+    reported = fitted.result.loss
+    if math.isclose(found.loss, reported, rel_tol=SAME_LOSS):
+        return
+    residuals, _ = fitted.linearize()  # a solve takes other steps when a gradient is wanted
+    if math.isclose(residuals @ residuals, reported, rel_tol=SAME_LOSS):
+        return
+    if (distance := distance_to_minimum(fitted, found, SAME_MINIMUM)[0]) is not None:
+        raise ValueError(
+            f"result is not a fit of this problem: its loss is {reported:.7g} where the problem's is {found.loss:.7g}, "
+            f"and it lies {distance:.2g} standard errors from the problem's minimum. A band holds only for the "
+            "problem's own residuals. Fit the problem itself; for noise on a log scale, take the log in observe."
+        )

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from .._fitting.residuals import Residuals
+from .._fitting.trials import call_loss
 from .fitted import Array, Fitted
 
 MAX_TRIALS = 60
@@ -37,8 +38,7 @@ def _bend(fitted: Fitted, step: Array) -> Array | None:
     """The change of the gradient over `step`, if the slope at its end leads back."""
 
     def value(*arguments: Any) -> Any:
-        output = fitted.loss(*arguments)
-        output = output[0] if isinstance(output, tuple) else output
+        output, _ = call_loss(fitted.loss, *arguments)
         return output.value if isinstance(output, Residuals) else output
 
     here, there = (fitted.gradient(point, value) for point in (fitted.center, fitted.center + step))

@@ -84,12 +84,12 @@ def estimate(fitted: Fitted, likelihood: bool, warns: bool = True) -> Estimate:
     else:
         found = Estimate(likelihood_spectrum(fitted), output, 1.0, math.inf, None)
     if warns:
-        _check_minimum(fitted, found)
+        check_minimum(fitted, found)
     return found
 
 
 def _from_residuals(fitted: Fitted, residuals: Residuals) -> Estimate:
-    known = {given for size, _, given in residuals._parts if size}
+    known = {term.sigma is not None for term in residuals._terms if term.size}
     if len(known) > 1:
         raise ValueError(
             "Some of the Residuals have a sigma and some have none, so the noise is neither known nor free. Give each "
@@ -112,10 +112,16 @@ def _from_residuals(fitted: Fitted, residuals: Residuals) -> Estimate:
     return Estimate(spectrum, loss, math.sqrt(loss / freedom) if freedom > 0 else math.inf, freedom, count)
 
 
-def _check_minimum(fitted: Fitted, found: Estimate) -> None:
+def check_minimum(fitted: Fitted, found: Estimate) -> None:
+    distance, degenerate = (None, []) if found.spectrum.saddle else distance_to_minimum(fitted, found, OFF_MINIMUM)
+    if degenerate:
+        found.spectrum.notes.append(
+            f"The effect of {summarize(degenerate)} turns back at the result, as a square's does at "
+            "zero. There a standard error is far too large; use profile for the interval."
+        )
     if found.spectrum.saddle:
         note = "The result is a saddle, not a minimum: the loss curves down from it."
-    elif (distance := _distance_to_minimum(fitted, found)) is not None:
+    elif distance is not None:
         note = f"The result lies {distance:.2g} standard errors from the minimum of this loss."
     else:
         return
@@ -124,8 +130,11 @@ def _check_minimum(fitted: Fitted, found: Estimate) -> None:
     warn(note)
 
 
-def _distance_to_minimum(fitted: Fitted, found: Estimate) -> float | None:
-    """By the linear model, in standard errors, with bounds and folds holding what is on them. None if it is slight."""
+def distance_to_minimum(fitted: Fitted, found: Estimate, tolerance: float) -> tuple[float | None, list[str]]:
+    """By the linear model, in standard errors; None if it is within `tolerance`.
+
+    Bounds and degenerate minima hold what is on them. Also returns the parameters that are at the latter.
+    """
     spectrum, noise = found.spectrum, found.noise
     scaled = spectrum.spread * spectrum.scale[:, None]
     # Along a valley that runs off to infinity, the linear model has a minimum where the loss has none.
@@ -134,7 +143,7 @@ def _distance_to_minimum(fitted: Fitted, found: Estimate) -> float | None:
     spread, barred = spectrum.spread[:, counted], scaled[on_bound][:, counted].T
     # An exact fit's errors are as small as the optimizer's last step.
     rounding = fitted.eps**0.4 * np.linalg.norm((spectrum.scale * fitted.center)[~spectrum.idle])
-    slight = max(OFF_MINIMUM * noise, 0.0 if found.count is None else float(rounding))
+    slight = max(tolerance * noise, 0.0 if found.count is None else float(rounding))
     folded: list[str] = []
     while True:
         pull = spectrum.pull[counted]
@@ -146,12 +155,7 @@ def _distance_to_minimum(fitted: Fitted, found: Estimate) -> float | None:
         step = np.where(on_bound, 0.0, spread @ pull) * min(2 * (slight / distance) ** 2, 1.0)
         may_fold = found.count is not None and barred.shape[1] < len(fitted.center)  # a Hessian knows its folds
         if (bend := find_fold(fitted, step, found.loss, noise**2) if may_fold else None) is None:
-            return distance / noise
+            return distance / noise, []
         folded.append(fitted.names[int(np.abs(bend * step).argmax())])
         barred = np.column_stack([barred, spread.T @ bend / np.linalg.norm(spread.T @ bend)])
-    if folded:
-        spectrum.notes.append(
-            f"The effect of {summarize(list(dict.fromkeys(folded)))} turns back at the result, as a square's does at "
-            "zero. There a standard error is far too large; use profile for the interval."
-        )
-    return None
+    return None, list(dict.fromkeys(folded))

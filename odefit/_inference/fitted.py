@@ -11,15 +11,17 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from .._errors import FitError, SolveError
+from .._errors import FitError, OdefitError, SolveError, warn
 from .._fitting.backward import gradients
-from .._fitting.batches import Batches, check_data
+from .._fitting.batches import Batches
+from .._fitting.fit import check_loss
 from .._fitting.jacobian import check_size, jacobian
 from .._fitting.layout import ParameterLayout
 from .._fitting.param import Param
 from .._fitting.residuals import Residuals, joined
 from .._fitting.restart import flat_point, on_device
 from .._fitting.result import FitResult
+from .._fitting.trials import call_loss, describe_failure
 from .._randomness import Randomness
 from .._trees import leaves, map_leaves
 
@@ -40,12 +42,9 @@ class Fitted:
     """
 
     def __init__(self, loss: Callable[..., Any], result: FitResult, data: Iterable[Any] | None = None) -> None:
-        if not callable(loss):
-            raise TypeError(f"loss must be the function that was fitted, not {type(loss).__name__}.")
+        check_loss(loss, data)
         if not isinstance(result, FitResult):
             raise TypeError(f"result must be a FitResult, such as fit's or multistart's .best, not {result!r:.60}.")
-        if data is not None:
-            check_data(data)
         self.loss, self.result, self.data = loss, result, data
         with torch.inference_mode(False):
             self.layout = layout = ParameterLayout(_restore(result))
@@ -57,7 +56,7 @@ class Fitted:
         self.center, self.logarithmic = host(self._natural)[self.entries], logarithmic[self.entries]
         self.lower = np.where(logarithmic, np.maximum(lower, 0.0), lower)[self.entries]
         self.upper = upper[self.entries]
-        self.eps = layout.eps
+        self.eps, self._has_warned = layout.eps, False
         self._randomness = Randomness.of_fit(layout.device, data)
         self._random_state = self._randomness.get()
         self._batches = None if data is None else Batches(data, self._randomness)
@@ -107,8 +106,7 @@ class Fitted:
         """The loss on each batch, with the same random numbers every time."""
         with self._randomness.replaying(self._random_state):
             for batch in [()] if self._batches is None else self._batches.sweep():
-                output = (loss or self.loss)(argument, *batch)
-                yield output[0] if isinstance(output, tuple) and output else output
+                yield call_loss(loss or self.loss, argument, *batch)[0]
 
     def first_look(self) -> Residuals | float:
         """The loss at the result. Raises if there is none."""
@@ -117,7 +115,7 @@ class Fitted:
                 each.detach() if hasattr(each, "detach") else each for each in self._outputs(self.argument(), None)
             ]
         except SolveError as error:
-            raise FitError(f"The loss cannot be evaluated at the result, as a solve failed: {error}") from error
+            raise FitError(f"The loss cannot be evaluated at the result, as {describe_failure(error)}.") from error
         total: Residuals | float
         if all(isinstance(each, Residuals) for each in outputs):
             total = joined(outputs)
@@ -162,11 +160,21 @@ class Fitted:
             return None
         try:
             values = compute()
-        except (SolveError, ValueError):  # torch.distributions raise ValueError for a scale that is not positive
+        except (SolveError, ValueError) as error:
             if np.array_equal(point, self.center):
                 raise
+            self.tolerate(error)
             return None
         return values if np.isfinite(values).all() else None
+
+    def tolerate(self, error: Exception) -> None:
+        """Count `error` as a failed trial. The user's own ValueError may be a check of the range, or a bug."""
+        if not isinstance(error, OdefitError) and not self._has_warned:
+            self._has_warned = True
+            warn(
+                f"Away from the result, the loss raised {error!r:.200}. Such points count as impossible. If that is "
+                "meant, give the parameters bounds that exclude them, or return infinity there."
+            )
 
     def linearize(self, loss: Callable[..., Any] | None = None) -> tuple[Array, Array]:
         """The residuals `(m,)` at the result and their exact Jacobian `(m, n)`."""

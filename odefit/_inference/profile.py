@@ -11,11 +11,10 @@ from torch import Tensor
 
 from .._errors import FitError, warn
 from .._fitting.callback import FitState
-from .._fitting.display import pyplot, summarize
-from .._fitting.driver import Driver
-from .._fitting.restart import QuietObjective, box_of, flat_point, on_device, pinned
+from .._fitting.display import new_axes, set_labels, summarize
+from .._fitting.objective import LossObjective
+from .._fitting.restart import box_of, flat_point, inner_fit, on_device, pinned
 from .._fitting.result import FitResult
-from .._fitting.stages import resolve_stages
 from ..optimizers._optimizer import Status
 from .estimate import Estimate, check_level, estimate
 from .fitted import Array, Fitted, host
@@ -55,7 +54,7 @@ class Profile:
 
     def plot(self, ax: Any = None) -> Any:
         """Draw the profile, its threshold and the interval, on the axes `ax` or in a new figure. Returns the figure."""
-        ax = ax or pyplot().subplots(figsize=(6, 4), layout="constrained")[1]
+        ax = ax or new_axes()
         values, (value, loss) = self.values.numpy(), self._center
         ax.plot(values, self.losses.numpy(), marker=".", label="profile")
         ax.plot([value], [loss], "o", color="black", label="fit")
@@ -68,14 +67,14 @@ class Profile:
             ax.xaxis.get_major_locator().set_params(numticks=7)
         if 0 < (rise := self.threshold - loss) < math.inf:
             ax.set_ylim(min(loss, float(self.losses.min())) - 0.1 * rise, loss + 2 * rise)
-        ax.set(xlabel=self.name, ylabel="loss", title=self._headline())
+        set_labels(ax, xlabel=self.name, ylabel="loss", title=self._headline())
         ax.legend(frameon=False, loc="upper center", ncols=3)
         return ax.figure
 
     def _headline(self) -> str:
         value, width = self._center[0], (self.interval[1] - self.interval[0]) / 4
         ends = [
-            to_precision(end, value, width) + " (open)" * flag
+            to_precision(end, value, width) + (" (open)" if flag else "")
             for end, flag in zip(self.interval, self.open, strict=True)
         ]
         return f"{self.name} = {to_precision(value, value, width)}, {100 * self.level:g}% interval {' to '.join(ends)}"
@@ -264,7 +263,7 @@ class _Walk:
         fitted, guess = self.fitted, guess.copy()
         guess[self.entry] = position
         layout = pinned(fitted.layout, on_device(guess, fitted.layout), self.entry)
-        objective = QuietObjective(fitted.loss, layout, fitted.data)
+        objective = LossObjective(fitted.loss, layout, fitted.data, quiet=True)
         iterations = ITERATIONS if len(fitted.entries) > 1 else 0
         losses: list[float] = []
 
@@ -274,10 +273,9 @@ class _Walk:
             return len(losses) > 20 and losses[-20] - losses[-1] < 1e-5 * self.allowance
 
         try:
-            result = Driver(objective, resolve_stages(self.optimizer), [has_levelled], iterations, None, None).run()
-        except (FitError, ValueError):  # torch.distributions raise ValueError for a scale that is not positive
+            result = inner_fit(objective, self.optimizer, iterations, has_levelled)
+        except (FitError, ValueError) as error:
+            fitted.tolerate(error)
             return _Point(position, math.inf, guess)
-        if result.status == Status.INTERRUPTED:
-            raise KeyboardInterrupt
         settled = not iterations or result.status not in (Status.MAX_ITER, Status.FAILED)
         return _Point(position, result.loss, host(flat_point(layout, result._values)), settled)

@@ -3,12 +3,11 @@
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from html import escape
 from typing import Any
 
 import numpy as np
 
-from .._fitting.display import html_table, summarize, text_table
+from .._fitting.display import Printable, Printout, summarize
 from .._fitting.fit import fit
 from .._fitting.residuals import Residuals
 from .._fitting.restart import params_at
@@ -25,7 +24,7 @@ SHARE_OF_VALUE = 1e-3
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class ToleranceCheck:
+class ToleranceCheck(Printable):
     """The outcome of `check_tolerance`. Printing it gives a table and the verdict.
 
     Attributes:
@@ -39,11 +38,8 @@ class ToleranceCheck:
     result: FitResult
     _rows: list[tuple[str, ...]]
 
-    def __repr__(self) -> str:
-        return f"{text_table([HEADER, *self._rows])}\n{self.message}"
-
-    def _repr_html_(self) -> str:
-        return f"<div>{html_table(HEADER, self._rows)}<p>{escape(self.message)}</p></div>"
+    def _printout(self) -> Printout:
+        return Printout([], [HEADER, *self._rows], [self.message])
 
 
 def check_tolerance(

@@ -3,14 +3,13 @@
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from html import escape
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from .._fitting.display import html_table, summarize, text_table
+from .._fitting.display import Printable, Printout, summarize
 from .._fitting.restart import on_device
 from .._fitting.result import FitResult
 from .estimate import Estimate, check_level, estimate
@@ -21,7 +20,7 @@ STRONG_CORRELATION = 0.99
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Uncertainty:
+class Uncertainty(Printable):
     """How well the data determine the parameters, in natural units. Printing it gives a table.
 
     Attributes:
@@ -50,15 +49,9 @@ class Uncertainty:
     _rows: list[tuple[str, ...]]
     _notes: list[str]
 
-    def _header(self) -> tuple[str, ...]:
-        return "parameter", "value", "std. error", f"{100 * self.level:g}% interval", ""
-
-    def __repr__(self) -> str:
-        return "\n".join([text_table([self._header(), *self._rows]), *self._notes])
-
-    def _repr_html_(self) -> str:
-        notes = "".join(f"<p>{escape(note)}</p>" for note in self._notes)
-        return f"<div>{html_table(self._header(), self._rows)}{notes}</div>"
+    def _printout(self) -> Printout:
+        header = "parameter", "value", "std. error", f"{100 * self.level:g}% interval", ""
+        return Printout([], [header, *self._rows], self._notes)
 
 
 def uncertainty(
@@ -99,7 +92,7 @@ def uncertainty(
         at_bounds = {name: sides[name] for name in names if name in sides}
         rows: list[tuple[str, ...]] = []
         for name, value, error, low, high in list(zip(names, fitted.center, stderr, *limits, strict=True))[:MAX_ROWS]:
-            flags = ["unidentifiable"] * (name in unidentifiable)
+            flags = ["unidentifiable"] if name in unidentifiable else []
             flags += [f"on the {at_bounds[name]} bound"] if name in at_bounds else []
             value, low, high = (to_precision(each, value, error) for each in (value, low, high))
             rows.append((name, value, f"{error:.3g}", f"{low} to {high}", ", ".join(flags)))
@@ -161,8 +154,8 @@ def _notes(found: Estimate, names: list[str], correlation: Array, bounded: bool)
         )
     pairs = np.argwhere(np.triu(np.abs(np.nan_to_num(correlation)) > STRONG_CORRELATION, 1))
     if len(pairs):
-        shown = [f"{names[i]} with {names[j]} ({correlation[i, j]:.4f})" for i, j in pairs[:4]] + [""] * len(pairs[4:])
-        notes.append(f"Strongly correlated: {summarize(shown, 4)}.")
+        shown = [f"{names[i]} with {names[j]} ({correlation[i, j]:.4f})" for i, j in pairs[:4]]
+        notes.append(f"Strongly correlated: {summarize(shown, 4, len(pairs))}.")
     if bounded:
         notes.append("On a bound, a standard error is only a rough guide; use profile for the interval.")
     return notes + spectrum.notes

@@ -8,20 +8,22 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._inputs import Batched, to_tensor
+from .._errors import warn
+from .._fitting.residuals import SIGMA_REMEDY
+from .._inputs import Batched, tensors_in, to_tensor
 
 DATES = "dates or durations. Convert them to numbers, such as (dates - dates.min()).dt.total_seconds() / 86400"
 TEXT = "Leave it out, or convert it with pandas.to_numeric(column, errors='coerce'), which makes text a missing value"
 
 
-class Table(NamedTuple):
+class PaddedArray(NamedTuple):
     """Numbers from the user. Series of different lengths are padded with NaN."""
 
     values: Tensor
     lengths: list[int] | None  # of each experiment's series, if they were given as such
 
 
-def read_table(value: Any, name: str, by_experiment: bool = False) -> Table:
+def read_padded(value: Any, name: str, by_experiment: bool = False) -> PaddedArray:
     """`by_experiment` lets a plain list stand for `Batched`."""
     batched = isinstance(value, Batched)
     raw = value.values if batched else value
@@ -35,11 +37,11 @@ def read_table(value: Any, name: str, by_experiment: bool = False) -> Table:
                     "differ; fill a column that one of them lacks with NaN."
                 )
             padded = torch.nn.utils.rnn.pad_sequence(series, batch_first=True, padding_value=torch.nan)
-            return Table(padded, [len(each) for each in series])
+            return PaddedArray(padded, [len(each) for each in series])
     values = read_numbers(raw, name)
     if batched and values.dim() < 2:
         raise ValueError(f"{name} is Batched with the shape {tuple(values.shape)}. Give a series for each experiment.")
-    return Table(values, [values.shape[1]] * len(values) if batched else None)
+    return PaddedArray(values, [values.shape[1]] * len(values) if batched else None)
 
 
 def read_numbers(value: Any, name: str) -> Tensor:
@@ -84,9 +86,9 @@ def _number(entry: Any, name: str) -> float:
     raise TypeError(f"{name} must hold real numbers, but holds {entry!r:.40}.")
 
 
-def read_times(ts: Any) -> Table:
+def read_times(ts: Any) -> PaddedArray:
     """Times on the host: a vector, or a row for each experiment in which short ones repeat their last entry."""
-    values, lengths = read_table(ts, "ts")
+    values, lengths = read_padded(ts, "ts")
     values = values.cpu()
     if values.dim() != (1 if lengths is None else 2) or not values.numel() or 0 in (lengths or ()):
         raise ValueError(
@@ -98,12 +100,12 @@ def read_times(ts: Any) -> Table:
     if not values.isfinite().all():
         where = (~values.isfinite()).nonzero()[0].tolist()
         raise ValueError(f"ts{where} is {values[tuple(where)].item()}. Drop the rows whose time is missing.")
-    return Table(values, lengths)
+    return PaddedArray(values, lengths)
 
 
-def read_observed(observed: Any, times: Table) -> Table:
+def read_observed(observed: Any, times: PaddedArray) -> PaddedArray:
     """Measurements whose leading axes are those of the times."""
-    values, lengths = table = read_table(observed, "observed", times.lengths is not None)
+    values, lengths = table = read_padded(observed, "observed", times.lengths is not None)
     count, shape = times.values.shape[-1], tuple(values.shape)
     if times.lengths is not None:
         found = lengths or list(shape[1:2]) * (len(values) if shape else 0)
@@ -129,9 +131,21 @@ def read_observed(observed: Any, times: Table) -> Table:
     return table
 
 
-def read_sigma(sigma: Any, observed: Table, count: int) -> Tensor:
+def read_labels(observed: Any) -> list[str]:
+    """The names of the columns of a pandas object, or of the first experiment's."""
+    frame = observed.values[0] if isinstance(observed, Batched) and isinstance(observed.values, list) else observed
+    if not hasattr(frame, "iloc"):
+        return []
+    return [str(label) for label in getattr(frame, "columns", [getattr(frame, "name", None)]) if label is not None]
+
+
+def read_sigma(sigma: Any, observed: PaddedArray, count: int) -> Tensor:
     """One number, one for each column, or one for each value. `count` is the number of times."""
-    values, shape = read_table(sigma, "sigma", observed.lengths is not None).values, observed.values.shape
+    if callable(sigma):
+        raise TypeError(f"sigma must be numbers, not a function. {SIGMA_REMEDY}")
+    if any(x.requires_grad for x in tensors_in(sigma.values if isinstance(sigma, Batched) else sigma)):
+        warn(f"sigma has a gradient, but Problem takes a copy of it, so it will not be fitted. {SIGMA_REMEDY}")
+    values, shape = read_padded(sigma, "sigma", observed.lengths is not None).values, observed.values.shape
     by_column = values.dim() == 1 and len(shape) > 1 + (observed.lengths is not None) and len(values) == shape[-1]
     if values.dim() and values.shape != shape and (not by_column or len(values) == count):
         raise ValueError(
@@ -154,10 +168,14 @@ def shape_error(predicted: tuple[int, ...], observed: tuple[int, ...], axes: int
         remedy = "Its axes are in another order: transpose it, so that time comes before the columns."
     elif [size for size in predicted if size != 1] == [size for size in observed if size != 1]:
         remedy = f"Reshape it to {predicted}."
+    elif has_observe and observed[:axes] == predicted[:axes]:
+        remedy = "Let observe return one column for each of observed."
     elif len(observed) > len(predicted):
         remedy = "Give replicates as further rows with repeated times, or as Batched([first, second, ...])."
     elif axes == 2 and observed[:2] != predicted[:2]:
         remedy = "The model has several experiments, so give an array for each, and index ys from the end in observe."
+    elif has_observe:
+        remedy = "Let observe return a row for each time."
     else:
         remedy = "If only some states were measured, pick them, as in observe=lambda ys, p: ys[..., 0]."
     source = "observe returns" if has_observe else "the states have"

@@ -6,34 +6,35 @@ from collections.abc import Callable
 from concurrent.futures import Executor
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
-from html import escape
 from typing import Any, Literal
 
 import numpy as np
 import torch
 
-from .._fitting.display import html_table, pyplot, scale_loss_axis, text_table
+from .._fitting.display import Printable, Printout, new_axes, scale_loss_axis, summarize
+from .._fitting.fit import check_loss
 from .._fitting.layout import ParameterLayout
 from .._fitting.objective import LossObjective
 from .._fitting.progress import is_interactive, open_bar
-from .._fitting.restart import check_fit_options, on_device
+from .._fitting.residual_checks import mean_note
+from .._fitting.restart import SHARED_CHECKPOINT, check_fit_options, on_device
 from .._fitting.result import FitResult, parameter_fields, unfinished
 from .._fitting.stages import OptimizerSpec, resolve_stages, stage_names
 from ..optimizers._optimizer import Status, check_count, check_positive
 from .optima import Optimum, Sorter
-from .starts import SAMPLERS, draw, window
+from .starts import SAMPLERS, draw, window, without_scale
 from .workers import Job, Outcome, Outcomes, run_here, run_on
 
 HEADER = ("optimum", "loss", "starts")
 MAX_ROWS = 10
 REFUSED = {
-    "checkpoint": "its fits would share the file. Save each result instead",
+    "checkpoint": SHARED_CHECKPOINT,
     "process_group": "its starts are independent. Spread them with executor=",
 }
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Multistart:
+class Multistart(Printable):
     """The results of `multistart`. Printing it gives a table of the optima.
 
     Attributes:
@@ -58,7 +59,7 @@ class Multistart:
 
     def plot(self, ax: Any = None) -> Any:
         """Draw the waterfall of sorted losses, on the axes `ax` or in a new figure. Returns the figure."""
-        ax = ax or pyplot().subplots(figsize=(7, 4), layout="constrained")[1]
+        ax = ax or new_axes(7.0)
         losses = np.array([each.loss for each in self.results if math.isfinite(each.loss)])
         ranks, numbers = np.arange(1, len(losses) + 1), np.array([-1 if n is None else n for n in self._numbers])
         numbers = numbers[: len(losses)]
@@ -70,7 +71,7 @@ class Multistart:
         if (numbers < 0).any():
             ax.plot(ranks[numbers < 0], losses[numbers < 0], "x", color="black", label="not converged")
         failed = len(self.results) - len(losses)
-        ax.set(xlabel="starts, sorted by loss", title=self._headline() + f", {failed} failed" * bool(failed))
+        ax.set(xlabel="starts, sorted by loss", title=self._headline() + (f", {failed} failed" if failed else ""))
         ax.xaxis.get_major_locator().set_params(integer=True)
         scale_loss_axis(ax, losses.tolist())
         ax.legend(frameon=False)
@@ -79,17 +80,11 @@ class Multistart:
     def _headline(self) -> str:
         return f"{len(self.optima)} {'optimum' if len(self.optima) == 1 else 'optima'} from {len(self.results)} starts"
 
-    def _rows(self) -> list[tuple[str, ...]]:
-        rows = [(str(number), f"{each.loss:.7g}", str(each.count)) for number, each in enumerate(self.optima, 1)]
-        rest = sum(each.count for each in self.optima[MAX_ROWS:])
-        return [*rows[:MAX_ROWS], *[("...", "higher", str(rest))] * bool(rest)]
-
-    def __repr__(self) -> str:
-        return "\n".join([self._headline(), text_table([HEADER, *self._rows()]), *self._notes])
-
-    def _repr_html_(self) -> str:
-        notes = "".join(f"<p>{escape(note)}</p>" for note in self._notes)
-        return f"<div><p><b>{self._headline()}</b></p>{html_table(HEADER, self._rows())}{notes}</div>"
+    def _printout(self) -> Printout:
+        rows = [(str(n), f"{each.loss:.7g}", str(each.count)) for n, each in enumerate(self.optima[:MAX_ROWS], 1)]
+        if rest := sum(each.count for each in self.optima[MAX_ROWS:]):
+            rows.append(("...", "higher", str(rest)))
+        return Printout([self._headline()], [HEADER, *rows], self._notes)
 
 
 def multistart(
@@ -128,7 +123,8 @@ def multistart(
         >>> search.best.params, search.optima[0].count
     """
     name = stage_names(resolve_stages(optimizer))
-    _check_arguments(loss, starts, seed, executor, sampler, spread)
+    check_loss(loss, fit_options.get("data"))
+    _check_arguments(starts, seed, executor, sampler, spread)
     check_fit_options("multistart", fit_options, REFUSED)
     progress = fit_options.pop("progress", None)
     with torch.inference_mode(False), torch.enable_grad():
@@ -151,21 +147,26 @@ def multistart(
             ended.append((replace(outcome, _template=fields["_template"]), fields["params"]))
         ended.sort(key=lambda pair: pair[0].loss)
         results = [result for result, _ in ended]
-        objective = LossObjective(loss, layout, fit_options.get("data"))
+        objective = LossObjective(loss, layout, fit_options.get("data"), quiet=True)
         with layout.preserved(), objective.randomness.replaying(objective.randomness.get()):
             sorter = Sorter(objective, results, [point for point in points if point is not None], upper - lower)
             numbers = sorter.assign()
     counts = Counter(number for number in numbers if number is not None)
     leaders = [results[numbers.index(number)] for number in counts]
     optima = [Optimum(each.loss, each.params, count) for each, count in zip(leaders, counts.values(), strict=True)]
-    notes = [f"Interrupted after {len(results)} of {starts} starts."] * interrupted
+    notes = [f"Interrupted after {len(results)} of {starts} starts."] if interrupted else []
+    if unscaled := without_scale(layout):
+        notes.append(
+            f"{summarize(unscaled)} started at zero with an open side, and so was drawn within {spread:g} of zero. If "
+            "that is not its size, give it both bounds or a typical value."
+        )
     notes += _notes(sorter, numbers, optima)
+    if note := mean_note(results[0].message):
+        notes.append(f"Even at its best: {note}")
     return Multistart(results, [start for _, start in ended], optima, interrupted, numbers, notes)
 
 
-def _check_arguments(loss: Any, starts: Any, seed: Any, executor: Any, sampler: Any, spread: Any) -> None:
-    if not callable(loss):
-        raise TypeError(f"loss must be a function of the parameters, not {type(loss).__name__}.")
+def _check_arguments(starts: Any, seed: Any, executor: Any, sampler: Any, spread: Any) -> None:
     check_count("starts", starts)
     check_positive("spread", spread)
     if seed is not None:

@@ -19,14 +19,14 @@ def infer_states(span: Span, p: Any, guess: Tensor) -> tuple[Tensor, Tensor]:
 
     Returns the states and whether the data bear on each, both `(experiments, times, components)`.
     """
-    model = span.model
+    problem = span.problem
 
     def misses(states: Tensor) -> Tensor:
-        return span.by_time(model.residuals(span.as_states(states), p, model.observed).vector)
+        return span.by_time(problem._residuals(span.as_states(states), p, problem._observed).vector)
 
     states = span.by_time(guess).detach()
-    if model.observe is None:
-        observed = span.by_time(model.observed).to(states)
+    if problem._observe is None:
+        observed = span.by_time(problem._observed).to(states)
         return observed.where(~observed.isnan(), states), ~observed.isnan()
     informed = torch.zeros_like(states, dtype=torch.bool)
     length = torch.ones_like(states[..., :1])
@@ -61,10 +61,10 @@ def guess_nodes(segments: Segments, states: Tensor, informed: Tensor) -> Tensor:
 
 def _series(span: Span, values: Tensor) -> Iterator[tuple[Array, Array, Array]]:
     """The sorted distances, `values` and noise levels of each measured series."""
-    model = span.model
-    sigma = torch.ones(()) if model.sigma is None else model.sigma
+    problem = span.problem
+    sigma = torch.ones(()) if problem._sigma is None else problem._sigma
     observed, levels, given = (
-        host(span.by_time(each)) for each in (model.observed, sigma.expand_as(model.observed), values)
+        host(span.by_time(each)) for each in (problem._observed, sigma.expand_as(problem._observed), values)
     )
     for member, column in np.ndindex(len(observed), observed.shape[2]):
         order = np.argsort(span.distance[member], kind="stable")
@@ -74,7 +74,7 @@ def _series(span: Span, values: Tensor) -> Iterator[tuple[Array, Array, Array]]:
 
 def variation(span: Span) -> float:
     """The loss that a constant for each series would leave."""
-    series = _series(span, span.model.observed)
+    series = _series(span, span.problem._observed)
     return sum(float(np.square((y - np.average(y, weights=level**-2)) / level).sum()) for _, y, level in series)
 
 

@@ -12,10 +12,10 @@ from .._errors import SolveError
 from .._fitting.backward import gradients
 from .._fitting.jacobian import jacobian_times
 from .._fitting.layout import ParameterLayout
+from .._fitting.objective import LossObjective
 from .._fitting.residuals import Residuals
-from .._fitting.restart import QuietObjective
 from .._inputs import Batched, Dose, to_tensor
-from .._problem.model import Model
+from .._problem.problem import Problem
 from .._solving.solve import solve
 from .._trees import map_leaves
 from ..optimizers._objective import Point
@@ -35,15 +35,15 @@ class Span:
         marks: For each experiment, the distinct distances above zero at which something was measured.
     """
 
-    def __init__(self, model: Model, p: Any) -> None:
-        self.model = model
-        self.initial, t0, self.several = model.outline(p)
+    def __init__(self, problem: Problem, p: Any) -> None:
+        self.problem = problem
+        self.initial, t0, self.several = problem._initial_states(p)
         self.t0 = t0.numpy()[:, None]
-        self.times = model.times.double().expand(len(t0), -1).numpy()
+        self.times = problem._times.double().expand(len(t0), -1).numpy()
         self.direction = np.where((self.times - self.t0).sum(1, keepdims=True) < 0, -1.0, 1.0)
         self.distance = (self.times - self.t0) * self.direction
-        model.residuals(self.constant(), p, model.observed)  # raises if the data has another shape
-        present = ~self.by_time(model.observed).isnan().all(2).cpu().numpy()
+        problem._residuals(self.constant(), p, problem._observed)  # raises if the data has another shape
+        present = ~self.by_time(problem._observed).isnan().all(2).cpu().numpy()
         self.marks = [np.unique(row[seen & (row > 0)]) for row, seen in zip(self.distance, present, strict=True)]
 
     def by_time(self, values: Tensor) -> Tensor:
@@ -62,17 +62,17 @@ class Span:
         return np.array([[row[int(np.ceil(share * len(row))) - 1] if len(row) else 0.0] for row in self.marks])
 
     def observed_within(self, reach: Any) -> Tensor:
-        observed = self.model.observed
+        observed = self.problem._observed
         beyond = torch.from_numpy(self.distance > reach)[..., None].to(observed.device)
         return self.by_time(observed).masked_fill(beyond, torch.nan).view(observed.shape)
 
     def shortened(self, share: float) -> Any:
         """The loss on the first `share` of the data. The arrays keep their shape, for the sake of `observe`."""
-        reach, model = self.reach(share), self.model
+        reach, problem = self.reach(share), self.problem
         last = self.t0 + self.direction * reach
-        times = torch.from_numpy(np.where(self.distance > reach, last, self.times)).to(model.times.dtype)
+        times = torch.from_numpy(np.where(self.distance > reach, last, self.times)).to(problem._times.dtype)
         observed = self.observed_within(reach)
-        return lambda p: model.residuals(model.states(p, times if self.several else times[0]), p, observed)
+        return lambda p: problem._residuals(problem._states(p, times if self.several else times[0])[0], p, observed)
 
 
 class Segments:
@@ -110,14 +110,14 @@ class Segments:
 
     def residuals(self, p: Any, nodes: Tensor, weights: Tensor) -> tuple[Residuals, Residuals]:
         """`nodes` is `(experiments, count - 1, components)`, and `weights` has one entry for each component."""
-        span, model = self.span, self.span.model
-        arguments, like = model.arguments(p), span.initial
+        span, problem = self.span, self.span.problem
+        arguments, like = problem._arguments(p), span.initial
         y0 = arguments.pop("y0")
         convert = y0._tensor if isinstance(y0, Batched) else lambda *place: to_tensor(y0, *place)
         first = convert("y0", like.dtype, like.device).expand_as(like).reshape(len(like), 1, -1)
         ys = self._solve(torch.cat([first, nodes], dim=1), arguments)
         states = span.as_states(ys.reshape(-1, ys.shape[-1]).index_select(0, self._places))
-        return model.residuals(states, p, model.observed), Residuals((ys[:, :-1, -1] - nodes) * weights)
+        return problem._residuals(states, p, problem._observed), Residuals((ys[:, :-1, -1] - nodes) * weights)
 
     def _solve(self, starts: Tensor, arguments: dict[str, Any]) -> Tensor:
         """The states `(experiments, segments, outputs, components)`."""
@@ -127,7 +127,7 @@ class Segments:
             ts = Batched(torch.from_numpy(self._outputs[:, part].reshape(len(y0), -1)))
             options = map_leaves(partial(_repeated, copies), arguments)
             options["t0"] = Batched(torch.from_numpy(self._begins[:, part].flatten()))
-            ys = solve(self.span.model.f, y0, ts, **options).ys
+            ys = solve(self.span.problem._f, y0, ts, **options).ys
             return ys.reshape(len(starts), copies, self._outputs.shape[2], -1)
 
         if self._together:
@@ -152,7 +152,7 @@ def _repeated(copies: int, value: Any) -> Any:
     return Batched([member for member in members for _ in range(copies)])
 
 
-class SegmentObjective(QuietObjective):
+class SegmentObjective(LossObjective):
     """A loss of `(params, nodes)` whose Jacobian takes two directions for each state, however many nodes there are.
 
     No residual depends on two nodes of the same parity, so those share a direction (Curtis, Powell and Reid, 1974).
@@ -165,7 +165,7 @@ class SegmentObjective(QuietObjective):
             data, gaps = segments.residuals(*both, weights)
             return data + gaps, data.value
 
-        super().__init__(loss, layout)
+        super().__init__(loss, layout, quiet=True)
         self.segments = segments
 
     def linearize(self, point: Point, by_rows: bool) -> tuple[Tensor, Tensor] | None:

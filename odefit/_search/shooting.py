@@ -18,9 +18,10 @@ from .._fitting.driver import Driver
 from .._fitting.fit import fit
 from .._fitting.layout import ParameterLayout
 from .._fitting.objective import LossObjective
-from .._fitting.restart import QuietObjective, check_fit_options, flat_point, on_device, params_at
+from .._fitting.restart import check_fit_options, flat_point, on_device, params_at
 from .._fitting.result import FitResult
 from .._fitting.stages import OptimizerSpec, resolve_stages
+from .._fitting.trials import call_loss
 from .._problem.problem import Problem
 from ..optimizers._optimizer import Finished, Status, check_count
 from .nodes import guess_nodes, infer_states, roughness, variation
@@ -100,7 +101,6 @@ class _Search:
         self, problem: Problem, layout: ParameterLayout, optimizer: OptimizerSpec, options: dict[str, Any]
     ) -> None:
         self.problem, self.layout, self.optimizer, self.options = problem, layout, optimizer, options
-        self.model = model = problem._model
         self.began, self.evals = time.perf_counter(), 0
         self.latest = layout.start  # the parameters that the search has come to
         self.best: FitResult | None = None
@@ -111,9 +111,9 @@ class _Search:
         # The start is a result in its own right, and this lets fit judge the limits before any work is done.
         with suppress(FitError):
             self._evaluate(layout.start, "no search", options.get("max_evals"), options.get("max_time"))
-        self.span = Span(model, self._argument(layout.start))
-        self.count = int((~model.observed.isnan()).sum())
-        self.variation, self.noise = variation(self.span), roughness(self.span, model.observed, weighted=False)
+        self.span = Span(problem, self._argument(layout.start))
+        self.count = int((~problem._observed.isnan()).sum())
+        self.variation, self.noise = variation(self.span), roughness(self.span, problem._observed, weighted=False)
 
     def run(self, segments: int | None) -> FitResult:
         most = max(1, *map(len, self.span.marks))
@@ -184,7 +184,7 @@ class _Search:
             self.minima.append(result.loss)
         if result is self.best:
             with torch.no_grad():
-                residuals = self.model(self._argument(flat_point(self.layout, result._values))).vector
+                residuals = self.problem(self._argument(flat_point(self.layout, result._values))).vector
             self.noise = min(self.noise, roughness(self.span, residuals, weighted=True))
 
     def _agreeing(self) -> int:
@@ -229,7 +229,9 @@ class _Search:
         """Fit ever more of the data, each time from the last fit."""
         share = min(max(0.05, (len(x) + 2) / self.count), 0.5)
         while share < until:
-            self._descend(QuietObjective(self.span.shortened(share), ParameterLayout(params_at(self.layout, x))))
+            self._descend(
+                LossObjective(self.span.shortened(share), ParameterLayout(params_at(self.layout, x)), quiet=True)
+            )
             x, share = self.latest, share * HORIZON_GROWTH
         return x
 
@@ -237,10 +239,10 @@ class _Search:
         """Multiple shooting. Hidden states begin at their initial values, or with `simulate` on the model's path."""
         if count == 1:
             return x
-        span, model, p = self.span, self.model, self._argument(x)
+        span, problem, p = self.span, self.problem, self._argument(x)
         segments = Segments(span, count)
         with torch.no_grad():
-            guess = model.states(p, model.times) if simulate else span.constant()
+            guess = problem._states(p, problem._times)[0] if simulate else span.constant()
         states, informed = infer_states(span, p, guess)
         nodes = guess_nodes(segments, states, informed)
         # A gap as large as a state's own variation costs as much as a miss as large as the data's.
@@ -268,7 +270,7 @@ class _Search:
         self.evals += 1
         try:
             with torch.no_grad():
-                return self.problem(self._argument(x)).value.item()
+                return float(call_loss(self.problem, self._argument(x))[0].value)
         except SolveError:
             return math.inf
 

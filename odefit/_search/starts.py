@@ -1,7 +1,6 @@
 """Starting points that fill the bounds evenly."""
 
 import math
-import warnings
 
 import numpy as np
 
@@ -10,7 +9,7 @@ from .._fitting.restart import box_of
 from .._inference.fitted import Array, host
 
 SAMPLERS = ("lhs", "sobol")
-MOST_FOR_SOBOL = 21_201  # SciPy has direction numbers for no more
+MAX_FOR_SOBOL = 21_201  # SciPy has direction numbers for no more
 
 
 def window(layout: ParameterLayout, spread: float) -> tuple[Array, Array]:
@@ -29,14 +28,25 @@ def window(layout: ParameterLayout, spread: float) -> tuple[Array, Array]:
     )
 
 
+def without_scale(layout: ParameterLayout) -> list[str]:
+    """The parameters for which `window` has to assume a size of 1."""
+    return [
+        leaf.name
+        for leaf in layout.free
+        if leaf.parameter is None
+        and not (leaf.start.any() or (leaf.bound("upper") - leaf.bound("lower")).isfinite().all())
+    ]
+
+
 def draw(lower: Array, upper: Array, count: int, sampler: str, generator: np.random.Generator) -> Array:
     """`count` points, as rows."""
     from scipy.stats import qmc
 
-    if sampler == "sobol" and len(lower) > MOST_FOR_SOBOL:
-        raise ValueError(f'sampler="sobol" takes {MOST_FOR_SOBOL:,} parameters, not {len(lower):,}. Use "lhs".')
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", message="The balance properties")  # any count is better than random points
-        unit = (qmc.Sobol if sampler == "sobol" else qmc.LatinHypercube)(len(lower), seed=generator).random(count)
+    if sampler == "sobol" and len(lower) > MAX_FOR_SOBOL:
+        raise ValueError(f'sampler="sobol" takes {MAX_FOR_SOBOL:,} parameters, not {len(lower):,}. Use "lhs".')
+    if sampler == "sobol":  # SciPy warns unless it draws a power of two, but any count is better than random points
+        unit = qmc.Sobol(len(lower), seed=generator).random_base2((count - 1).bit_length())[:count]
+    else:
+        unit = qmc.LatinHypercube(len(lower), seed=generator).random(count)
     points: Array = np.clip(lower * (1 - unit) + upper * unit, lower, upper)
     return points

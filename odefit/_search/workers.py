@@ -4,14 +4,12 @@ import concurrent.futures as futures
 import multiprocessing
 import os
 import pickle
-import random
 from collections.abc import Callable, Generator
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 
 from .._fitting.fit import fit
@@ -42,8 +40,7 @@ class Job:
             if seed is not None:
                 randomness = Randomness.of_fit(layout.device, self.options.get("data"))
                 stack.enter_context(randomness.replaying(randomness.get()))
-                for reseed in (random.seed, np.random.seed, torch.manual_seed):
-                    reseed(seed)
+                randomness.seed(seed)
             try:
                 start = self.params if point is None else params_at(layout, on_device(point, layout))
                 return fit(self.loss, start, self.optimizer, **self.options, progress=False)

@@ -5,6 +5,7 @@ import socket
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ import torch
 from scipy import optimize
 
 import odefit
+from odefit._fitting.ranks import _collective_device
 from tests.fitting import ranks
 
 ROOT = Path(__file__).parents[2]
@@ -136,3 +138,21 @@ def test_the_example_finds_its_parameters(tmp_path):
 def test_something_that_is_no_group_is_refused():
     with pytest.raises(TypeError, match=r"group\.WORLD"):
         odefit.fit(odefit.Residuals, 1.0, process_group="gloo")
+
+
+@pytest.mark.parametrize(
+    ("backends", "has_card", "expected"),
+    [("cpu:gloo,cuda:nccl", False, "cpu"), ("cuda:nccl", True, "cuda:3"), ("cuda:nccl", False, None)],
+)
+def test_ranks_talk_on_a_device_that_the_group_and_the_machine_have(backends, has_card, expected, monkeypatch):
+    def current_accelerator(check_available=False):
+        return torch.device("cuda") if has_card or not check_available else None
+
+    monkeypatch.setattr("torch.distributed.get_backend_config", lambda group: backends)
+    monkeypatch.setattr("torch.accelerator.current_accelerator", current_accelerator)
+    params = {"rate": 1.0, "weights": odefit.Param(mock.Mock(torch.Tensor, device=torch.device("cuda:3")))}
+    if expected is None:
+        with pytest.raises(ValueError, match="gloo"):
+            _collective_device(None, params)
+    else:
+        assert _collective_device(None, params) == torch.device(expected)

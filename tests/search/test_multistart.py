@@ -232,3 +232,16 @@ def test_dask_gives_the_serial_results_though_a_worker_is_killed(tmp_path):
         search = closure(dying_once(tmp_path / "died"))(client.get_executor())
     assert (tmp_path / "died").exists()
     assert summary(search) == summary(closure()(None))
+
+
+def test_no_generator_of_another_device_is_seeded(monkeypatch):
+    seeded = []
+    monkeypatch.setattr("torch.cuda.manual_seed_all", seeded.append)
+    odefit.multistart(lambda x: (x - 1) ** 2, 2.0, starts=2, seed=0)
+    assert not seeded
+
+
+def test_a_start_that_says_nothing_of_its_size_is_named():
+    start = {"offset": 0.0, "bounded": Param(0.0, -1, 1), "sized": 2.0}
+    search = odefit.multistart(lambda p: sum((x - 0.5) ** 2 for x in p.values()), start, starts=2, seed=0)
+    assert "\noffset started at zero" in str(search)

@@ -93,7 +93,7 @@ def test_segments_on_the_true_path_leave_no_residual(count):
 
     doses = [Dose([0.0, 2.0, 4.0], 1.0), Dose(1.0, 5.0, duration=5.0)]
     problem = Problem(lambda t, y, k: inflow(t) - k * y, 0.0, ts, exact(ts), doses=doses)
-    segments = Segments(Span(problem._model, tensor(1.0)), count)
+    segments = Segments(Span(problem, tensor(1.0)), count)
     data, gaps = segments.residuals(tensor(1.0), tensor(exact(segments.nodes))[..., None], tensor([1.0]))
     assert (data.count, gaps.count) == (18, 2 * (count - 1))
     assert (data + gaps).vector.abs().max() < 1e-5
@@ -110,7 +110,7 @@ def test_the_jacobian_of_the_segments_matches_differences(observe, sparse, monke
     problem = Problem(
         predation, Batched([[1.0, 1.0], [2.0, 1.0]]), TS[:13], [DATA[:13]] * 2, observe=observe, rtol=1e-10
     )
-    segments = Segments(Span(problem._model, tensor(PREDATION)), 4)
+    segments = Segments(Span(problem, tensor(PREDATION)), 4)
     layout = ParameterLayout((PREDATION, noisy(np.ones((2, 3, 2)), 0.1)))
     objective = SegmentObjective(segments, tensor([2.0, 3.0]), layout)
     _, jacobian = objective.linearize(objective.compute(layout.start, "residuals"), False)
