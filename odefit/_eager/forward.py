@@ -10,12 +10,12 @@ from torch import Tensor
 
 from .._ode.controller import Progress, Status
 from .._ode.steps import Step
-from .._task import Outcome
+from .._ode.task import Outcome
 from .outputs import dense_output, output_places, place_outputs
 from .scalars import PerMember, rows_of
 from .steering import Steering
-from .stepper import Carry, Indices, Round, Start, Stepper
-from .system import System
+from .stepper import Carry, Indices, Round, Stepper, StepStart
+from .system import TorchSystem
 
 Listener = Callable[[Round, Carry], None]
 
@@ -23,7 +23,7 @@ Listener = Callable[[Round, Carry], None]
 def integrate(stepper: Stepper, on_round: Listener | None = None) -> Outcome:
     """Solve the stepper's task. `on_round` is told of every round that changes the carry, and of the carry before."""
     with np.errstate(all="ignore"):  # failed trials are NaN
-        return (_EnsembleLoop if stepper.many else _SingleLoop)(stepper, on_round).run()
+        return (_EnsembleLoop if stepper.ensemble else _SingleLoop)(stepper, on_round).run()
 
 
 class _Loop(ABC):
@@ -31,28 +31,28 @@ class _Loop(ABC):
         self.stepper, self.on_round = stepper, on_round
         self.carry = stepper.first_carry(stepper.task.y0)
         self.steering = Steering(stepper, self.carry.y)
-        self.system: System | None = None  # kept while the members and their segments stay the same
-        self.times = stepper.clock[:, stepper.first_output :]
+        self.system: TorchSystem | None = None  # kept while the members and their segments stay the same
+        self.times = stepper.host_array("outputs")
         self._outputs: list[Tensor] = []
         self._places: list[Indices] = []
 
     @abstractmethod
     def run(self) -> Outcome: ...
 
-    def attempt(self) -> tuple[PerMember, Round, Start, Step]:
+    def attempt(self) -> tuple[PerMember, Round, StepStart, Step]:
         """A trial step of every running member: whether it is accepted, and the round as if all were."""
-        stepper, evaluator, move = self.stepper, self.stepper.evaluator, self.steering.plan()
+        stepper, evaluator, plan = self.stepper, self.stepper.evaluator, self.steering.plan()
         random = evaluator.random_state()
         evaluator.used()
-        kept = None if stepper.xp.any(move.entering) else self.system
-        start = stepper.start(move, stepper.task.tensors, self.carry.y, kept)
-        step = stepper.step(move, start, self.carry.slope)
-        self.system, tried = start.system, Round(move, random, evaluator.used())
-        return self.steering.judge(move, start, step), tried, start, step
+        kept = None if stepper.xp.any(plan.entering) else self.system
+        start = stepper.start(plan, stepper.task.tensors, self.carry.y, kept)
+        step = stepper.step(plan, start, self.carry.dydt)
+        self.system, tried = start.system, Round(plan, random, evaluator.used())
+        return self.steering.judge(plan, start, step), tried, start, step
 
-    def commit(self, accepted: Round, start: Start, step: Step) -> None:
+    def commit(self, accepted: Round, start: StepStart, step: Step) -> None:
         if len(accepted.columns):
-            self._outputs.append(dense_output(self.stepper, accepted, self.stepper.task.clock, start, step))
+            self._outputs.append(dense_output(self.stepper, accepted, self.stepper.task.schedule.outputs, start, step))
             self._places.append(output_places(self.stepper, accepted))
         self.carry = self.stepper.commit(accepted, self.carry, step)
 
@@ -105,7 +105,7 @@ class _EnsembleLoop(_Loop):
         done = done._replace(owners=owners, columns=columns, running=np.flatnonzero(~ended) if ended.any() else None)
         if not accepted.all():
             rows = np.flatnonzero(accepted)
-            done = done._replace(move=done.move.only(rows), rows=rows)
+            done = done._replace(plan=done.plan.only(rows), rows=rows)
         if self.on_round and (accepted.any() or (ended.any() and not ended.all())):
             self.on_round(done, self.carry)
         if accepted.any():
@@ -130,7 +130,7 @@ class _EnsembleLoop(_Loop):
         owners = np.repeat(np.arange(len(counts)), counts)
         return owners, np.arange(len(owners)) + (stop - np.cumsum(counts))[owners]
 
-    def _accepted_part(self, accepted: Round, start: Start, step: Step) -> tuple[Start, Step]:
+    def _accepted_part(self, accepted: Round, start: StepStart, step: Step) -> tuple[StepStart, Step]:
         if accepted.rows is None:
             return start, step
         if step.end.requires_grad:  # a rejected member's NaN must stay out of the graph

@@ -6,13 +6,13 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from .._task import FIRST_INPUT
+from .._ode.task import FIRST_INPUT, named
 from .._tracing.ledger import next_node
 from .outputs import dense_output
-from .stepper import Carry, Round, Sources, Stepper
+from .stepper import Carry, Round, Stepper, Tensors
 
 # Tangents and cotangents are kept by key: a position in `Task.tensors`, or one of these. A missing one is zero.
-Y, SLOPE, OUTPUTS = -1, -2, -3
+Y, DYDT, OUTPUTS = -1, -2, -3
 Parts = dict[int, Tensor]
 
 
@@ -30,17 +30,17 @@ def gradient_like(tensor: Tensor, batched: bool, each: Tensor) -> Tensor:
 class RoundGraph:
     """Maps the carry before a round and the task's tensors to the carry `after` it and the round's outputs."""
 
-    def __init__(self, stepper: Stepper, accepted: Round, sources: Sources, carry: Carry) -> None:
+    def __init__(self, stepper: Stepper, accepted: Round, sources: Tensors, carry: Carry) -> None:
         first_node = next_node()
         carry = Carry._make(part.detach().requires_grad_() for part in carry)
-        self._leaves = [(Y, carry.y), (SLOPE, carry.slope)]
+        self._leaves = [(Y, carry.y), (DYDT, carry.dydt)]
         self._leaves += [(i, x) for i, x in enumerate(sources) if i > 0 and x is not None and x.requires_grad]
         self._ends: Parts = {}
         with torch.enable_grad():
             self.after, taken = stepper.redo(accepted, sources, carry)
             if taken and len(accepted.columns):
-                self._ends[OUTPUTS] = dense_output(stepper, accepted, sources[1], *taken)
-        self._ends |= {Y: self.after.y, SLOPE: self.after.slope}
+                self._ends[OUTPUTS] = dense_output(stepper, accepted, named(sources).outputs, *taken)
+        self._ends |= {Y: self.after.y, DYDT: self.after.dydt}
         self._leaves += [(FIRST_INPUT + i, x) for i, x in stepper.evaluator.bypassed(self.after, first_node)]
 
     def pull(self, cotangents: Parts) -> Parts:

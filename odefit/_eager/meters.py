@@ -101,7 +101,7 @@ class HostMeter:
 
 def meter_for(stepper: Stepper) -> Meter:
     task = stepper.task
-    is_small = task.y0.is_cpu and not stepper.many and task.size <= _MOST_HOST_COMPONENTS
+    is_small = task.y0.is_cpu and not stepper.ensemble and task.size <= _MOST_HOST_COMPONENTS
     return HostMeter(stepper) if is_small else DeviceMeter(stepper)
 
 
@@ -110,5 +110,5 @@ def largest_eigenvalue(meter: Meter, step: Step, allowed: Vector) -> Scalar:
     if not step.last_points:
         return meter.rms(0 * allowed)
     stages, points = [meter.vector(x) for x in step.stages[-2:]], tuple(map(meter.vector, step.last_points))
-    change, move = steps.stiffness_norms(meter, Step(step.end, stages, step.error, points), allowed)
-    return change / move
+    change, plan = steps.stiffness_norms(meter, Step(step.end, stages, step.error, points), allowed)
+    return change / plan

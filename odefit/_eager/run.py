@@ -7,14 +7,14 @@ import torch
 from torch import Tensor
 
 from .._checkpoints import Checkpoints
+from .._ode.model import changed
 from .._ode.steps import Step
-from .._task import STORAGE_BYTES, Outcome, Task
+from .._ode.task import STORAGE_BYTES, Outcome, Task
 from .bundles import Bundle, stretches
-from .evaluation import changed, evaluator_for
 from .forward import integrate
-from .graphs import OUTPUTS, SLOPE, Parts, RoundGraph, Y, add_to
+from .graphs import DYDT, OUTPUTS, Parts, RoundGraph, Y, add_to
 from .outputs import output_places, place_outputs
-from .stepper import Carry, Indices, Move, Round, Sources, Start, Stepper
+from .stepper import Carry, Indices, Round, Stepper, StepPlan, StepStart, Tensors
 
 
 class _Link(NamedTuple):
@@ -27,7 +27,7 @@ class _Link(NamedTuple):
 class EagerRun:
     def __init__(self, task: Task) -> None:
         self.task = task
-        self.stepper = Stepper(task, evaluator_for(task))
+        self.stepper = Stepper(task, task.evaluator())
         self._rounds: list[Round] = []
         carry_bytes = 2 * (task.members or 1) * task.size * task.y0.element_size()
         self._checkpoints = Checkpoints[Carry](task.checkpoints or STORAGE_BYTES // carry_bytes)
@@ -38,21 +38,21 @@ class EagerRun:
 
         def remember(accepted: Round, carry: Carry) -> None:
             self._rounds.append(accepted)
-            self._checkpoints.offer(lambda: Carry(carry.y.detach(), carry.slope))
+            self._checkpoints.offer(lambda: Carry(carry.y.detach(), carry.dydt))
 
         with torch.set_grad_enabled(torch.is_grad_enabled() and not keep):
             outcome = integrate(self.stepper, remember if keep else None)
         self._end = _sample(outcome.ends[0]).clone()
         return outcome
 
-    def accepted_steps(self) -> Iterator[tuple[Move, Start, Step]]:
+    def accepted_steps(self) -> Iterator[tuple[StepPlan, StepStart, Step]]:
         """Take the accepted steps again, from the start."""
         sources = self._stand_ins([False] * len(self.task.tensors))
         carry = self.stepper.first_carry(sources[0])
         for accepted in self._rounds:
             carry, taken = self.stepper.redo(accepted, sources, carry)
             if taken:
-                yield accepted.move, *taken
+                yield accepted.plan, *taken
 
     def vjp(self, cotangent: Tensor, needs: Sequence[bool]) -> list[Tensor | None]:
         task, sources, cotangent = self.task, self._stand_ins(needs), cotangent.reshape(-1, self.task.size)
@@ -61,7 +61,9 @@ class EagerRun:
         except _NotBundled:
             sums = self._pull(self._rounds_backward(sources), cotangent)
         if Y in sums:
-            sums[0] = (sums[Y].sum(0) if self.stepper.many and not task.y0_batched else sums[Y]).reshape(task.y0.shape)
+            sums[0] = (sums[Y].sum(0) if self.stepper.ensemble and not task.y0_batched else sums[Y]).reshape(
+                task.y0.shape
+            )
         return [
             (sums[i] if i in sums else torch.zeros_like(x)) if need else None
             for i, (x, need) in enumerate(zip(sources, needs, strict=True))
@@ -74,7 +76,7 @@ class EagerRun:
         except _NotBundled:
             return self._push(self._rounds_forward(sources), directions)
 
-    def _stand_ins(self, needs: Sequence[bool]) -> Sources:
+    def _stand_ins(self, needs: Sequence[bool]) -> Tensors:
         """Fresh leaves, so that a tensor and something computed from it each count once."""
         return [
             x if x is None else x.detach().requires_grad_(need)
@@ -84,7 +86,7 @@ class EagerRun:
     def _pull(self, links: Iterable[_Link], cotangent: Tensor) -> Parts:
         sums: Parts = {}
         for graph, places in links:
-            seeds = {key: sums.pop(key) for key in (Y, SLOPE) if key in sums}
+            seeds = {key: sums.pop(key) for key in (Y, DYDT) if key in sums}
             if len(places):
                 seeds[OUTPUTS] = cotangent[self.stepper.index(places)]
             add_to(sums, graph.pull(seeds).items())
@@ -100,7 +102,7 @@ class EagerRun:
         for graph, places in links:
             for given, outputs in zip(tangents, results, strict=True):
                 pushed = graph.push(given)
-                if self.stepper.evaluator.opaque and isinstance(graph, RoundGraph):
+                if self.stepper.task.model.opaque and isinstance(graph, RoundGraph):
                     flaws.append(graph.is_inconsistent(given, pushed))
                 if len(places):
                     outputs.append(pushed.pop(OUTPUTS))
@@ -114,27 +116,27 @@ class EagerRun:
             )
         return [place_outputs(self.stepper, outputs, all_places, 0.0) for outputs in results]
 
-    def _rounds_backward(self, sources: Sources) -> Iterator[_Link]:
+    def _rounds_backward(self, sources: Tensors) -> Iterator[_Link]:
         stepper, rounds, expected, deviations = self.stepper, self._rounds, self._end, []
         for index, carry in self._checkpoints.reverse(lambda i, carry: stepper.redo(rounds[i], sources, carry)[0]):
             graph = RoundGraph(stepper, rounds[index], sources, carry)
-            if not stepper.many:
+            if not stepper.ensemble:
                 deviations.append(self._deviates(graph.after.y, expected))
             yield _Link(graph, output_places(stepper, rounds[index]))
             expected = _sample(carry.y)
         if _any(deviations):
             raise changed("gave other values")
 
-    def _rounds_forward(self, sources: Sources) -> Iterator[_Link]:
+    def _rounds_forward(self, sources: Tensors) -> Iterator[_Link]:
         carry = self.stepper.first_carry(sources[0])
         for accepted in self._rounds:
             graph = RoundGraph(self.stepper, accepted, sources, carry)
             yield _Link(graph, output_places(self.stepper, accepted))
             carry = graph.after
-        if not self.stepper.many and self._deviates(carry.y, self._end):
+        if not self.stepper.ensemble and self._deviates(carry.y, self._end):
             raise changed("gave other values")
 
-    def _bundles(self, sources: Sources, reverse: bool) -> Iterator[_Link]:
+    def _bundles(self, sources: Tensors, reverse: bool) -> Iterator[_Link]:
         carries, parts = self._checkpoints.everything(), stretches(self.task, self._rounds)
         if carries is None or not parts:
             raise _NotBundled

@@ -1,7 +1,5 @@
 """Step control in the torch engine. The host steers all members from one packet of norms for each round."""
 
-from typing import Any
-
 import numpy as np
 import torch
 from torch import Tensor
@@ -11,17 +9,16 @@ from .._ode import steps
 from .._ode.controller import Progress, Trial
 from .._ode.gradient_control import Gauges, Path
 from .._ode.steps import Step
-from .._task import FIRST_KNOT, LAST_SEGMENT
 from .meters import largest_eigenvalue, meter_for
 from .scalars import PerMember, filled, rows_of
 from .shadow_path import ShadowPath
-from .stepper import Indices, Move, Start, Stepper
+from .stepper import Indices, Stepper, StepPlan, StepStart
 
 _LARGE_STATE = 4096  # from this size on, the shadow is kept only for a state that starts partly at rest
 
 
 class Steering:
-    """Plans each move of the running `members`, and judges it. They stand `at` a place in their solves."""
+    """Plans each plan of the running `members`, and judges it. They stand `at` a place in their solves."""
 
     def __init__(self, stepper: Stepper, y: Tensor) -> None:
         self._stepper, self._task, self._xp = stepper, stepper.task, stepper.xp
@@ -30,22 +27,19 @@ class Steering:
         self._meter = meter_for(stepper)
         self._atol = self._meter.constant(self._task.tolerances.atol)
         self._shadow: ShadowPath | None = None
-        self._inputs = len(self._task.field.inputs)
+        self._inputs, self._grad_mode = len(self._task.model.inputs), stepper.grad_mode
         if self._task.method.adaptive:
             with torch.no_grad():
                 self._choose_first_step(y)
 
-    def _clock(self, column: Any) -> PerMember:
-        return self._stepper.clock[self._stepper.clock_rows(self.members), column]
-
     def _horizon(self) -> PerMember:
-        return self._clock(-1)
+        return self._stepper.host("outputs", self.members, -1)
 
     def _knot(self) -> PerMember:
-        return self._clock(np.int64(self.at.segment) + (FIRST_KNOT + 1))
+        return self._stepper.host("breakpoints", self.members, np.int64(self.at.segment) + 1)
 
-    def _move(self, target: PerMember, landing: PerMember) -> Move:
-        return Move(self.members, self.at.time, target, np.int64(self.at.segment), self.at.entering > 0, landing)
+    def _move(self, target: PerMember, landing: PerMember) -> StepPlan:
+        return StepPlan(self.members, self.at.time, target, np.int64(self.at.segment), self.at.entering > 0, landing)
 
     def _choose_first_step(self, y0: Tensor) -> None:
         task, stepper, meter, horizon = self._task, self._stepper, self._meter, self._horizon()
@@ -66,19 +60,19 @@ class Steering:
         first = control.first_size(self._xp, task.method, task.limits, scouted, pace, change)
         self.at = self.at._replace(step_size=first, evaluations=self.at.evaluations + 2)
 
-    def plan(self) -> Move:
+    def plan(self) -> StepPlan:
         knot = self._knot()
         target = control.next_time(self._xp, self._task.method, self._task.limits, self.at, knot)
         return self._move(target, target >= knot)
 
-    def judge(self, move: Move, start: Start, step: Step) -> PerMember:
+    def judge(self, plan: StepPlan, start: StepStart, step: Step) -> PerMember:
         """Whether each member's trial step is accepted. `at` moves on."""
         task, at = self._task, self.at
         with torch.no_grad():
             self._review_shadow(start.y)
-            error, eigenvalue = self._measure(move, start, step)
-            last = at.segment >= self._clock(LAST_SEGMENT)
-            trial = Trial(move.stop, self._knot(), last, self._horizon(), error, eigenvalue)
+            error, eigenvalue = self._measure(plan, start, step)
+            last = at.segment >= self._stepper.host("last_segment", self.members)
+            trial = Trial(plan.stop, self._knot(), last, self._horizon(), error, eigenvalue)
             accepted, self.at = control.judge(self._xp, task.method, task.limits, at, trial)
             if self._shadow:
                 self._shadow.commit(accepted)
@@ -88,11 +82,11 @@ class Steering:
         task, evaluator = self._task, self._stepper.evaluator
         if evaluator.random:  # the shadow would measure only the noise
             self._shadow = None
-        elif evaluator.grad_mode and task.method.adaptive and len(task.field.inputs) > self._inputs:
-            self._inputs = len(task.field.inputs)  # f has taken a branch with new tensors that need a gradient
+        elif task.model.opaque and self._grad_mode and task.method.adaptive and len(task.model.inputs) > self._inputs:
+            self._inputs = len(task.model.inputs)  # f has taken a branch with new tensors that need a gradient
             self._shadow = ShadowPath(self._stepper, self._meter, y)
 
-    def _measure(self, move: Move, start: Start, step: Step) -> tuple[PerMember, PerMember]:
+    def _measure(self, plan: StepPlan, start: StepStart, step: Step) -> tuple[PerMember, PerMember]:
         """The step's error in units of the tolerance, and the Jacobian's largest eigenvalue."""
         meter, end = self._meter, self._meter.vector(step.end)
         if not self._task.method.adaptive:
@@ -107,7 +101,7 @@ class Steering:
         norms += self._shadow.step(self.at, start, Path(y, None, end, estimate, None), allowed)
         error, eigenvalue, *others = meter.read(norms)
         gauges = Gauges._make(others)
-        merged = self._shadow.weigh(self.at, move.stop, gauges, error)
+        merged = self._shadow.weigh(self.at, plan.stop, gauges, error)
         return merged, self._xp.where(merged > error, gauges.eigenvalue, eigenvalue)
 
     def keep(self, rows: Indices) -> None:

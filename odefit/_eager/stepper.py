@@ -8,15 +8,15 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from .._ode.model import Evaluator, changed
 from .._ode.steps import Step, take_step
+from .._ode.task import Task, named
 from .._randomness import RandomState
-from .._task import DIRECTION, END, FIRST_KNOT, ORIGIN, Task
-from .evaluation import Evaluator, changed
 from .scalars import PerMember, Scalars
-from .system import System
+from .system import Segment, TorchSystem
 
 Indices = NDArray[np.int64]
-Sources = Sequence[Any]  # `Task.tensors`, or stand-ins for them
+Tensors = Sequence[Any]  # `Task.tensors`, or stand-ins for them
 
 _NO_INDICES = np.zeros(0, dtype=np.int64)
 
@@ -25,10 +25,10 @@ class Carry(NamedTuple):
     """What the running members take from one step to the next."""
 
     y: Tensor
-    slope: Tensor  # f there, for methods that reuse it
+    dydt: Tensor  # there, for methods whose last stage is the next first one
 
 
-class Move(NamedTuple):
+class StepPlan(NamedTuple):
     """The host's plan for one round, with an entry for each member that steps.
 
     `Stepper.start` also takes arrays of one for a single system.
@@ -41,20 +41,20 @@ class Move(NamedTuple):
     entering: PerMember  # whether the step is the first of its segment
     landing: PerMember  # whether it is the last
 
-    def only(self, rows: Indices) -> "Move":
-        return Move._make(array[rows] for array in self)
+    def only(self, rows: Indices) -> "StepPlan":
+        return StepPlan._make(array[rows] for array in self)
 
 
 class Round(NamedTuple):
-    """The accepted part of a move: all that is needed to repeat it."""
+    """The accepted part of a plan: all that is needed to repeat it."""
 
-    move: Move
+    plan: StepPlan
     random: RandomState | None
     used: frozenset[int]  # see `Evaluator.used`
     columns: Indices = _NO_INDICES  # the outputs that it passes
     # Only for an ensemble:
-    owners: Indices = _NO_INDICES  # for each of those outputs, which of the move's members it belongs to
-    rows: Indices | None = None  # where the move's members are in the carry; None for all
+    owners: Indices = _NO_INDICES  # for each of those outputs, which of the plan's members it belongs to
+    rows: Indices | None = None  # where the plan's members are in the carry; None for all
     running: Indices | None = None  # the rows of the carry that go on afterwards; None for all
 
     @property
@@ -63,23 +63,23 @@ class Round(NamedTuple):
         return self.rows is None or len(self.rows) > 0
 
 
-class Times(NamedTuple):
-    """A step's place in time for each member: host numbers, or tensors if the clock needs a gradient."""
+class StepTimes(NamedTuple):
+    """A step's place in time for each member: host numbers, or tensors if times need a gradient."""
 
     direction: Any
     start: Any
     stop: Any
 
-    def only(self, rows: Indices) -> "Times":
-        return Times._make(array[rows] for array in self)
+    def only(self, rows: Indices) -> "StepTimes":
+        return StepTimes._make(array[rows] for array in self)
 
 
-class Start(NamedTuple):
-    system: System
+class StepStart(NamedTuple):
+    system: TorchSystem
     t: Any
     h: Any
-    y: Tensor  # after any jump
-    times: Times
+    y: Tensor  # after any impulse
+    times: StepTimes
 
 
 def _as_tensor(values: PerMember) -> Tensor:
@@ -89,23 +89,30 @@ def _as_tensor(values: PerMember) -> Tensor:
 class Stepper:
     def __init__(self, task: Task, evaluator: Evaluator) -> None:
         self.task, self.evaluator, self.method = task, evaluator, task.method
-        self.many = task.members is not None
-        self.xp: Any = np if self.many else Scalars
-        self.clock = task.clock.detach().numpy()
-        self.first_output = self.clock.shape[1] - task.outputs
-        self._ends = np.sort(self.clock[:, [ORIGIN, END]], axis=1)
+        self.grad_mode = torch.is_grad_enabled()
+        self.ensemble = task.members is not None
+        self.xp: Any = np if self.ensemble else Scalars
+        self._host = {name: x.detach().numpy() for name, x in task.schedule.arrays.items() if x.ndim < 3}
 
     def index(self, rows: NDArray[Any]) -> Tensor:
         return torch.from_numpy(rows).to(self.task.y0.device)
 
-    def clock_rows(self, members: PerMember) -> PerMember:
-        return members if len(self.clock) > 1 else 0 * members
+    def time_rows(self, members: PerMember) -> PerMember:
+        """Where the members are in the schedule's times."""
+        return members if len(self._host["origin"]) > 1 else 0 * members
+
+    def host(self, name: str, members: PerMember, *column: Any) -> PerMember:
+        """The members' entries in one of the schedule's arrays of times."""
+        return self._host[name][self.time_rows(members), *column]
+
+    def host_array(self, name: str) -> NDArray[np.float64]:
+        return self._host[name]
 
     def scalar(self, values: PerMember) -> Any:
-        """A number for each member, as a scalar of `System`."""
+        """A number for each member, as a scalar of `TorchSystem`."""
         if isinstance(values, Tensor):
-            return values[:, None] if self.many else values
-        return torch.from_numpy(values)[:, None] if self.many else values.item()
+            return values[:, None] if self.ensemble else values
+        return torch.from_numpy(values)[:, None] if self.ensemble else values.item()
 
     def choose(self, mask: PerMember, yes: Tensor, no: Tensor) -> Tensor:
         if self.xp.all(mask):
@@ -116,52 +123,54 @@ class Stepper:
         task, y = self.task, y0
         if task.members is not None:
             y = y.reshape(-1, task.size).expand(task.members, -1)
-        y = (y if self.many or y.ndim == 1 else y.reshape(-1)).contiguous()
+        y = (y if self.ensemble or y.ndim == 1 else y.reshape(-1)).contiguous()
         return Carry(y, y.new_zeros(()).expand_as(y))
 
-    def _segment_row(self, table: Tensor, move: Move) -> Tensor:
-        if not self.many:
-            return table[0, move.segment.item()]
-        return table[self.index(move.members * (len(table) > 1)), self.index(move.segment)]
+    def _segment_row(self, table: Tensor, plan: StepPlan) -> Tensor:
+        if not self.ensemble:
+            return table[0, plan.segment.item()]
+        return table[self.index(plan.members * (len(table) > 1)), self.index(plan.segment)]
 
-    def jump(self, y: Tensor, row: Tensor) -> Tensor:
+    def add_impulse(self, y: Tensor, row: Tensor) -> Tensor:
         return y + row
 
-    def _system(self, move: Move, table: Tensor | None, inputs: Sequence[Tensor]) -> System:
-        batched = self.task.field.batched
-        if self.many and any(batched) and len(move.members) != self.task.members:
-            members = self.index(move.members)
+    def _system(self, plan: StepPlan, sources: Tensors) -> TorchSystem:
+        given, batched = named(sources), self.task.model.batched
+        inputs = given.inputs
+        if self.ensemble and any(batched) and len(plan.members) != self.task.members:
+            members = self.index(plan.members)
             inputs = [x[members] if varies else x for x, varies in zip(inputs, batched, strict=True)]
-        earliest, latest = map(self.scalar, self._ends[self.clock_rows(move.members)].T)
-        row = None if table is None else self._segment_row(table, move)
-        return System(self.evaluator, inputs, batched, row, (earliest, latest))
+        window = (self.scalar(self.host(name, plan.members, plan.segment)) for name in ("earliest", "latest"))
+        rows = (x if x is None else self._segment_row(x, plan) for x in (given.piecewise, given.infusions))
+        return TorchSystem(self.task, self.evaluator, inputs, batched, Segment(*window, *rows))
 
-    def start(self, move: Move, sources: Sources, y: Tensor, system: System | None = None) -> Start:
-        """Where the move begins. `system` may be that of an earlier move of the same members in the same segments."""
-        _, clock, table, jumps, *inputs = sources
-        if jumps is not None and self.xp.any(move.entering):
-            y = self.choose(move.entering, self.jump(y, self._segment_row(jumps, move)), y)
-        rows = self.clock_rows(move.members)
-        origin, times = self.clock[rows, ORIGIN], Times(self.clock[rows, DIRECTION], move.start, move.stop)
-        if clock.requires_grad and torch.is_grad_enabled():  # a step's end moves only if it is a knot
+    def start(self, plan: StepPlan, sources: Tensors, y: Tensor, system: TorchSystem | None = None) -> StepStart:
+        """Where the plan begins. `system` may be that of an earlier plan of the same members in the same segments."""
+        given = named(sources)
+        if given.impulses is not None and self.xp.any(plan.entering):
+            y = self.choose(plan.entering, self.add_impulse(y, self._segment_row(given.impulses, plan)), y)
+        origin = self.host("origin", plan.members)
+        times = StepTimes(self.host("direction", plan.members), plan.start, plan.stop)
+        if torch.is_grad_enabled() and any(x.requires_grad for x in (given.origin, given.breakpoints, given.outputs)):
+            rows = self.time_rows(plan.members)  # a step's end moves only if it is a breakpoint
             ends = [
-                clock[rows, FIRST_KNOT + move.segment + i].where(_as_tensor(on_knot), _as_tensor(time))
-                for i, (on_knot, time) in enumerate([(move.entering, move.start), (move.landing, move.stop)])
+                given.breakpoints[rows, plan.segment + i].where(_as_tensor(moves), _as_tensor(time))
+                for i, (moves, time) in enumerate([(plan.entering, plan.start), (plan.landing, plan.stop)])
             ]
-            origin, times = clock[rows, ORIGIN], Times(_as_tensor(times.direction), *ends)
+            origin, times = given.origin[rows], StepTimes(_as_tensor(times.direction), *ends)
         t, h = origin + times.direction * times.start, times.direction * (times.stop - times.start)
-        return Start(system or self._system(move, table, inputs), self.scalar(t), self.scalar(h), y, times)
+        return StepStart(system or self._system(plan, sources), self.scalar(t), self.scalar(h), y, times)
 
-    def step(self, move: Move, start: Start, slope: Tensor) -> Step:
+    def step(self, plan: StepPlan, start: StepStart, slope: Tensor) -> Step:
         if not self.method.reuses_slope:
             return take_step(self.method, start.system, start.t, start.h, start.y)
-        if self.xp.any(move.entering):
-            slope = self.choose(move.entering, start.system(start.t, start.y), slope)
+        if self.xp.any(plan.entering):
+            slope = self.choose(plan.entering, start.system(start.t, start.y), slope)
         return take_step(self.method, start.system, start.t, start.h, start.y, slope)
 
     def commit(self, accepted: Round, carry: Carry, step: Step) -> Carry:
         """The carry after a round, with the rows of members that have ended still in it."""
-        new = Carry(step.end, step.stages[-1] if self.method.reuses_slope else carry.slope)
+        new = Carry(step.end, step.stages[-1] if self.method.reuses_slope else carry.dydt)
         if accepted.rows is None:
             return new
         rows = self.index(accepted.rows)
@@ -172,13 +181,13 @@ class Stepper:
     def take(self, carry: Carry, rows: Indices | None) -> Carry:
         return carry if rows is None else Carry._make(part[self.index(rows)] for part in carry)
 
-    def repeat(self, accepted: Round, sources: Sources, carry: Carry) -> tuple[Start, Step]:
+    def repeat(self, accepted: Round, sources: Tensors, carry: Carry) -> tuple[StepStart, Step]:
         """The steps of the accepted members alone."""
         y, slope = self.take(carry, accepted.rows)
-        start = self.start(accepted.move, sources, y)
-        return start, self.step(accepted.move, start, slope)
+        start = self.start(accepted.plan, sources, y)
+        return start, self.step(accepted.plan, start, slope)
 
-    def redo(self, accepted: Round, sources: Sources, carry: Carry) -> tuple[Carry, tuple[Start, Step] | None]:
+    def redo(self, accepted: Round, sources: Tensors, carry: Carry) -> tuple[Carry, tuple[StepStart, Step] | None]:
         """Do a round of a finished solve again: the next round's carry, and the steps if there were any."""
         taken = None
         if accepted.has_steps:

@@ -4,18 +4,15 @@ Scalars such as `t` and `h` are Python floats where they can be. For an ensemble
 float64 tensors on the CPU, of shape `(members, 1)` or `()`.
 """
 
-import math
 from collections.abc import Callable, Sequence
-from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from .._inputs import tensors_in
-from .._task import EARLIEST, LATEST
-from .._tracing.trace import STATE, TIME
-from .evaluation import Evaluator, Slope
+from .._ode.model import Evaluator, TorchRhs
+from .._ode.task import Task
 
 
 def moved(scalar: Any, like: Tensor) -> Any:
@@ -30,39 +27,35 @@ def _clamped(t: Tensor, earliest: Any, latest: Any) -> Tensor:
     return t.detach().clamp(earliest, latest) + (t - t.detach())
 
 
-class System:
-    """`ends` are the earliest and the latest time of the solve. See `Evaluator.bind` for the other arguments."""
+class Segment(NamedTuple):
+    """The running members' rows of the `Schedule`'s arrays of the same names."""
+
+    earliest: Any
+    latest: Any
+    piecewise: Tensor | None = None
+    infusions: Tensor | None = None
+
+
+class TorchSystem:
+    """The `System` of the torch engine. `evaluator` is the task's, and `inputs` stand in for its model's."""
 
     def __init__(
-        self,
-        evaluator: Evaluator,
-        inputs: Sequence[Tensor],
-        batched: Sequence[bool],
-        row: Tensor | None,
-        ends: tuple[Any, Any] = (-math.inf, math.inf),
+        self, task: Task, evaluator: Evaluator, inputs: Sequence[Tensor], batched: Sequence[bool], segment: Segment
     ) -> None:
-        self.evaluator, self.inputs, self.row, self.ends = evaluator, inputs, row, ends
-        f, self._uses_time = evaluator.bind(inputs, batched, row)
-        rates = row[..., -evaluator.task.size :] if row is not None and evaluator.task.infused else None
-        self._slope: Slope = f if rates is None else lambda t, y: f(t, y) + rates
+        self.task, self.evaluator, self.inputs, self.batched, self.segment = task, evaluator, inputs, batched, segment
+        rhs, self._uses_time = evaluator.bind(inputs, batched, segment.piecewise)
+        infusions = segment.infusions
+        self._rhs: TorchRhs = rhs if infusions is None else lambda t, y: rhs(t, y) + infusions
 
     def __call__(self, t: Any, y: Tensor) -> Tensor:
-        return self._slope(self._time(t, y) if self._uses_time else None, y)
+        return self._rhs(self._time(t, y) if self._uses_time else None, y)
 
     def _time(self, t: Any, y: Tensor) -> Tensor:
-        if isinstance(t, Tensor):
-            time: Tensor = moved(_clamped(t, *self.ends), y)
-        else:
-            time = torch.scalar_tensor(min(max(t, self.ends[0]), self.ends[1]), dtype=y.dtype, device=y.device)
-        return time if self._segment is None else _clamped(time, *self._segment)
-
-    @cached_property
-    def _segment(self) -> tuple[Tensor, Tensor] | None:
-        """The times between which f is evaluated, so that each side of a knot sees its own side of f."""
-        if self.row is None:
-            return None
-        row = self.row.detach() if self.row.ndim == 1 else self.row.detach()[:, None]
-        return row[..., EARLIEST], row[..., LATEST]
+        earliest, latest = self.segment.earliest, self.segment.latest
+        if not isinstance(t, Tensor):
+            return torch.scalar_tensor(min(max(t, earliest), latest), dtype=y.dtype, device=y.device)
+        time: Tensor = moved(_clamped(t, earliest, latest), y)
+        return time
 
     def blend(self, weights: Sequence[float], vectors: Sequence[Tensor], scale: Any = None) -> Tensor:
         factor = scale if isinstance(scale, float) else 1.0
@@ -73,12 +66,12 @@ class System:
         return total * moved(scale, total) if isinstance(scale, Tensor) else total
 
     def linearise(self, t: Any, y: Tensor, shift: Any) -> tuple[Tensor, Tensor, Callable[[Tensor], Tensor]]:
-        time, unseen = self._time(t, y), self.evaluator.unseen
-        if unseen & STATE or torch.is_inference_mode_enabled():
-            slope, jacobian, by_time = self._slope(time, y), self._jacobian_by_differences(time, y), None
+        time = self._time(t, y)
+        if self.evaluator.hides_state or torch.is_inference_mode_enabled():
+            slope, jacobian, by_time = self._rhs(time, y), self._jacobian_by_differences(time, y), None
         else:
             slope, jacobian, by_time = self._derivatives(time, y)
-        if by_time is None or unseen & TIME:
+        if by_time is None or self.evaluator.hides_time:
             # Second order and one-sided, so that it stays inside the step.
             gap = torch.finfo(y.dtype).eps ** (1 / 3) * (shift.detach() if isinstance(shift, Tensor) else shift) * 50
             gap = torch.as_tensor(gap, device="cpu").where(torch.as_tensor(gap, device="cpu") != 0, 1e-8).double()
@@ -92,18 +85,18 @@ class System:
 
     def _derivatives(self, time: Tensor, y: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         tracked = torch.is_grad_enabled() and any(
-            x.requires_grad for x in tensors_in([y, time, self.row, *self.inputs])
+            x.requires_grad for x in tensors_in([y, time, self.segment.piecewise, self.segment.infusions, *self.inputs])
         )
         size = y.shape[-1]
         with torch.enable_grad():
             point = [x.clone() if tracked and x.requires_grad else x.detach().requires_grad_() for x in (y, time)]
-            slope = self._slope(point[1], point[0]) + 0 * point[0] + 0 * point[1]  # ties in what f does not use
+            slope = self._rhs(point[1], point[0]) + 0 * point[0] + 0 * point[1]  # ties in what f does not use
             units = (
                 torch.eye(size, dtype=y.dtype, device=y.device)
                 .view(size, *[1] * (y.ndim - 1), size)
                 .expand(size, *y.shape)
             )
-            if size > 3 and not self.evaluator.opaque and y.device.type in ("cpu", "cuda"):
+            if size > 3 and not self.task.model.opaque and y.device.type in ("cpu", "cuda"):
                 rows = torch.autograd.grad(slope, point, units, True, tracked, is_grads_batched=True)
             else:
                 each = [torch.autograd.grad(slope, point, unit, True, tracked) for unit in units]
@@ -111,10 +104,10 @@ class System:
         return slope if tracked else slope.detach(), rows[0].movedim(0, -2), rows[1].movedim(0, -1).reshape(y.shape)
 
     def _jacobian_by_differences(self, time: Tensor, y: Tensor) -> Tensor:
-        floor = moved(torch.from_numpy(self.evaluator.task.tolerances.floor), y)
+        floor = moved(torch.from_numpy(self.task.tolerances.floor), y)
         gaps = torch.finfo(y.dtype).eps ** (1 / 3) * (y.detach().abs() + floor) * torch.where(y < 0, -1, 1)
-        slope, columns = self._slope(time, y), []
+        slope, columns = self._rhs(time, y), []
         for j, unit in enumerate(torch.eye(y.shape[-1], dtype=y.dtype, device=y.device)):
-            near, far = (self._slope(time, y + multiple * gaps * unit) for multiple in (1, 2))  # away from zero
+            near, far = (self._rhs(time, y + multiple * gaps * unit) for multiple in (1, 2))  # away from zero
             columns.append((4 * near - far - 3 * slope) / (2 * gaps[..., j, None]))
         return torch.stack(columns, dim=-1)

@@ -1,6 +1,7 @@
 """The compiled step loop. Lanes step together, each with its own time, step size and fate."""
 
 import math
+from dataclasses import replace
 from typing import Any, TypeVar
 
 from .._ir import graph as g
@@ -10,12 +11,11 @@ from .._ode import gradient_control as shadow
 from .._ode import steps
 from .._ode.controller import Limits, Progress, Status, Trial
 from .._ode.gradient_control import Path, Precision, Shadow
+from .._ode.model import Graph
 from .._ode.steps import curve_of
-from .._task import FIRST_KNOT, LAST_SEGMENT
-from .._tracing.lowering import Lowered
 from .kernel import Compiled
-from .model import Shape, System, interpolate
 from .sweep import Sweep
+from .system import GraphSystem, Variant
 
 Scalars = TypeVar("Scalars", Progress, Shadow)
 
@@ -25,8 +25,8 @@ def _merged(mask: Node, variables: Scalars, values: Scalars) -> dict[Node, Node]
 
 
 class ForwardSweep(Sweep):
-    def __init__(self, lowered: Lowered, shape: Shape) -> None:
-        super().__init__(lowered, shape, [True] * len(shape.batched))
+    def __init__(self, graph: Graph, variant: Variant) -> None:
+        super().__init__(graph, variant, [True] * len(variant.batched))
         k = self.k
         self.limits = Limits._make(k.setting(name) for name in Limits._fields)
         self.at = Progress._make(k.variable() for _ in Progress._fields)
@@ -38,12 +38,12 @@ class ForwardSweep(Sweep):
         self.shadow = Shadow._make(k.variable() for _ in Shadow._fields)
         self.offset, self.activity, self.applied_gain = self.vector(), self.vector(), k.variable()
         self.attempt = g.trace(
-            self._attempt, self.knot, self.knot, self.y, self.y, *self.prepared, self.row, self.rtol, self.atol
+            self._attempt, self.knot, self.knot, self.y, self.y, self.rtol, self.atol, *self.system.values
         )
 
     def _attempt(self, t: Node, h: Node, y: Node, slope: Node, *given: Node) -> list[Node]:
-        active, passive, row, rtol, atol = given
-        system = System(self.model, active, passive, row)
+        rtol, atol, *values = given
+        system = GraphSystem(self.model.rhs, *values)
         step = steps.take_step(self.method, system, t, h, y, slope if self.method.reuses_slope else None)
         allowed = steps.tolerance(g, y, step.end, rtol, atol)
         estimate = step.error() if self.method.adaptive else y - y
@@ -65,32 +65,32 @@ class ForwardSweep(Sweep):
             with k.when(begun < 2):
                 for array, value in (("report", g.concatenate(self.at, F64)), ("ends", self.y)):
                     k.write(record.member < k.setting("stop"), array, self.member * value.size, value)
-                k.assign({block: block + self.shape.lanes})
+                k.assign({block: block + self.variant.lanes})
             k.assign({begun: begun - 1})
         return k.compile()
 
     def _begin(self) -> None:
         k, at = self.k, self.at
         self.load_block()
-        last_segment = self.read("clock", LAST_SEGMENT, 1)
+        last_segment = self.read("last_segment", 0)
         k.assign(
             {
                 **dict(zip((*at, *self.shadow), (*Progress(), *Shadow()), strict=True)),
                 at.status: g.where(self.record.member < k.setting("stop"), Status.RUNNING, Status.DONE),
-                self.y: self.read("y0", 0, self.n),
+                self.y: self.read("y0", 0, self.y),
                 self.atol: k.read("atol", 0, self.n, self.dtype),
                 self.floor: k.read("atol", self.n, self.n, self.dtype),
                 self.last_segment: last_segment,
-                self.horizon: self.read("clock", last_segment + (FIRST_KNOT + 1), 1),
-                self.upcoming: self.read("clock", k.setting("first_output"), 1),
+                self.horizon: self.read("breakpoints", last_segment + 1),
+                self.upcoming: self.read("outputs", 0),
                 self.activity: 0.0,
                 self.applied_gain: 0.0,
             }
         )
         if self.method.adaptive:
-            self.load_row(at.segment)
-            y = self.y + self.read("jumps", 0, self.n) if self.shape.jumps else self.y
-            allowed, origin, direction = self.atol + self.rtol * abs(y), self.span.origin, self.span.direction
+            self.load_segment(at.segment)
+            y = self.y + self.read("impulses", 0, self.y) if self.variant.impulses else self.y
+            allowed, origin, direction = self.atol + self.rtol * abs(y), self.interval.origin, self.interval.direction
             slope = self.system.called(origin, y)
             pace = g.rms(slope / allowed)
             scouted = control.scouting_size(g, g.rms(y / allowed), pace, self.horizon)
@@ -99,13 +99,13 @@ class ForwardSweep(Sweep):
             k.assign({at.step_size: size, at.evaluations: 2.0})
 
     def _step(self) -> None:
-        k, at, record, span = self.k, self.at, self.record, self.span
+        k, at, record, span = self.k, self.at, self.record, self.interval
         k.assign({record.y: self.y, record.start: at.time})
         with k.when(self.running & at.entering):
             self._enter()
         target = g.where(self.running, control.next_time(g, self.method, self.limits, at, self.knot), at.time)
         k.assign({record.stop: target})
-        given = (*self.prepared, self.row, self.rtol, self.atol)
+        given = (self.rtol, self.atol, *self.system.values)
         trial = self.attempt.call(span.t, span.h, record.y, self.slope, *given)
         end, estimate, allowed, error, eigenvalue, *stages = k.keep(*trial)
         slope = stages[-1]
@@ -120,7 +120,9 @@ class ForwardSweep(Sweep):
         accepted = self.running & accepted
         changes: dict[Node, Any] = {
             **_merged(self.running, at, after),
-            record.flags: g.where(accepted, 1 + at.entering + 2 * after.entering, 0.0),
+            record.accepted: accepted,
+            record.entering: accepted & at.entering,
+            record.landing: after.entering,
             record.segment: at.segment,
             record.first_output: at.outputs,
             self.y: g.where(accepted, end, self.y),
@@ -135,16 +137,16 @@ class ForwardSweep(Sweep):
 
     def _enter(self) -> None:
         k, at, y = self.k, self.at, self.record.y
-        self.load_row(at.segment)
-        k.assign({self.knot: self.read("clock", at.segment + (FIRST_KNOT + 1), 1)})
-        if self.shape.jumps:
-            k.assign({y: g.where(at.entering, y + self.read("jumps", at.segment * self.n, self.n), y)})
+        self.load_segment(at.segment)
+        k.assign({self.knot: self.read("breakpoints", at.segment + 1)})
+        if self.variant.impulses:
+            k.assign({y: g.where(at.entering, y + self.read("impulses", at.segment, y), y)})
         if self.method.reuses_slope:
-            k.assign({self.slope: g.where(at.entering, self.system.called(self.span.t, y), self.slope)})
+            k.assign({self.slope: g.where(at.entering, self.system.called(self.interval.t, y), self.slope)})
 
     def _step_shadow(self, state: Path, allowed: Node, error: Node) -> None:
         """Take the trial step with the shadow too, and let it raise `error`."""
-        k, span, y, inputs = self.k, self.span, state.y, self.inputs[0]
+        k, span, y, inputs = self.k, self.interval, state.y, self.inputs[0]
         precision = Precision._make(k.setting(name) for name in Precision._fields)
         prepared, offset, activity = self.like(self.prepared), self.offset, self.activity
         reach = shadow.reach(self.shadow, precision)
@@ -158,10 +160,10 @@ class ForwardSweep(Sweep):
         afresh = self.shadow.lost | (self.at.entering & k.setting("reseeds"))
         carried = g.where(afresh, reach * push, offset)
         beside = y + (carried + shadow.kick(g, self.shadow, precision) * push)
-        system = System(self.model, prepared[0], prepared[1], self.row)
+        system = replace(self.system, active=prepared[0], passive=prepared[1])
         slope = system.called(span.t, beside) if self.method.reuses_slope else y
         end, estimate, _, _, eigenvalue, slope, *_ = self.attempt.call(
-            span.t, span.h, beside, slope, *prepared, self.row, self.rtol, self.atol
+            span.t, span.h, beside, slope, self.rtol, self.atol, *system.values
         )
         share, least = (g.cast(x, self.dtype) for x in shadow.bounds(g, self.shadow, precision, self.at))
         its = Path(beside, slope, end, estimate, eigenvalue)
@@ -180,15 +182,15 @@ class ForwardSweep(Sweep):
     def _write_outputs(self, stages: list[Node]) -> None:
         """An output at a knot belongs to the step that starts there, so it comes after a dose."""
         k, at = self.k, self.at
-        limit = g.where(g.eq(at.status, Status.DONE), math.inf, self.span.stop)
+        limit = g.where(g.eq(at.status, Status.DONE), math.inf, self.interval.stop)
         due = self.record.accepted & (self.upcoming < limit)
         with k.when(due):
-            pace, *curve = k.keep(self.span.pace, *curve_of(self.method, self.system, stages))
+            pace, *curve = k.keep(self.interval.inverse_step, *curve_of(self.method, self.system, stages))
         with k.repeat(due):
-            value = interpolate(self.span, pace, self.upcoming, self.record.y, curve)
+            value = self.interval.interpolate(pace, self.upcoming, self.record.y, curve)
             k.write(due, "ys", self.output_offset(at.outputs), value)
             written = at.outputs + due
             upcoming = g.where(
-                written < k.setting("outputs"), self.read("clock", self.output_place(written), 1), math.inf
+                written < k.setting("outputs_size"), self.read("outputs", self.held_output(written)), math.inf
             )
             k.assign({at.outputs: written, self.upcoming: upcoming})

@@ -1,93 +1,46 @@
-"""Measures and lowers a trace, and keeps its kernels."""
+"""Compiles a graph's kernels when they are first needed, and keeps them on the graph."""
 
-import math
 from collections.abc import Sequence
-from functools import lru_cache
-from typing import Any, NamedTuple
 
-from .._ir import graph as g
-from .._tracing.lowering import Lowered, Unsupported, lower
-from .._tracing.trace import MAX_TRACES, Y_SLOT, Trace
+from .._ode.model import Graph
+from .._ode.task import Task
 from .adjoint import AdjointSweep, TangentSweep
 from .forward import ForwardSweep
-from .headers import Layout
 from .kernel import Compiled
-from .model import Shape
+from .system import Variant
 
 LANES = 8
-MOST_CALLS = 20_000  # each takes about a millisecond to compile
-_MOST_ELEMENTS = 2**22  # in one tensor; lowering mirrors each
-_MOST_PROGRAMS, _MOST_DERIVATIVES = 64, 8
-
-
-class Size(NamedTuple):
-    """How large one call of f is."""
-
-    elements: int  # in all tensors together, which is also a lower bound on its arithmetic
-    largest: int
-
-
-@lru_cache(maxsize=MAX_TRACES)
-def measure(trace: Trace) -> Size:
-    sizes = [math.prod(slot.shape) for slot in trace.slots]
-    return Size(sum(sizes), max(sizes))
-
-
-def beyond_reach(trace: Trace) -> str | None:
-    """Why a trace is too large to compile."""
-    if len(trace.calls) > MOST_CALLS:
-        return f"f makes {len(trace.calls)} torch calls, and the limit is {MOST_CALLS}"
-    if (largest := measure(trace).largest) > _MOST_ELEMENTS:
-        return f"f uses a tensor of {largest} elements, and the limit is {_MOST_ELEMENTS}"
-    return None
-
-
-class Analysis(NamedTuple):
-    lowered: Lowered | None
-    unsupported: int = 0  # the position of the call that could not be lowered
-    work: int = 0  # arithmetic operations in one call of f
-
-
-@lru_cache(maxsize=MAX_TRACES)
-def analyse(trace: Trace) -> Analysis:
-    try:
-        lowered = lower(trace)
-    except Unsupported as error:
-        return Analysis(None, error.position)
-    nodes = [x for x in g.topological([lowered.slope]) if x.args]
-    return Analysis(lowered, work=sum(math.prod(x.attr.extents) if x.op == "contract" else x.size for x in nodes))
+_MAX_LANE_ELEMENTS = 8192  # beyond this, the lanes' copies of the data no longer fit in the processor's cache
+_MIN_LANE_MEMBERS = 3
 
 
 class Program:
-    """The kernels for one trace and shape. Those of derivatives are compiled when they are first needed."""
+    """The kernels of one graph and variant."""
 
-    def __init__(self, lowered: Lowered, shape: Shape, work: int) -> None:
-        self.lowered, self.shape = lowered, shape
-        n = lowered.y.size
-        self.step_work = shape.lanes * (20 * (work + 8 * n) + shape.method.implicit * (n * work + n**3))
-        self.forward = ForwardSweep(lowered, shape).build()
-        self._derivatives: dict[Any, Compiled] = {}
+    def __init__(self, graph: Graph, variant: Variant) -> None:
+        self.graph, self.variant = graph, variant
+        n, work = graph.y.size, graph.work
+        factoring = n * work + n**3 if variant.method.implicit else 0
+        self.step_work = variant.lanes * (20 * (work + 8 * n) + factoring)  # a rough count of operations
+        self.forward = ForwardSweep(graph, variant).build()
+        self._derivatives: dict[tuple[object, ...], Compiled] = {}
 
     def derivative(self, sweep: type[AdjointSweep | TangentSweep], needs: Sequence[bool]) -> Compiled:
-        key = sweep, *needs[1:]
-        kernel = self._derivatives.get(key)
-        if kernel is None:
-            kernel = sweep(self.lowered, self.shape, needs).build()
-            self._derivatives = dict([*self._derivatives.items(), (key, kernel)][-_MOST_DERIVATIVES:])
-        return kernel
+        key = sweep, *needs[1:]  # that for y0 comes free
+        if key not in self._derivatives:
+            self._derivatives[key] = sweep(self.graph, self.variant, needs).build()
+        return self._derivatives[key]
 
 
-def program_for(trace: Trace, layout: Layout) -> Program:
-    # Lanes pay when most are filled and their copies of the data still fit in the cache.
-    footprint = measure(trace).elements + layout.method.implicit * math.prod(trace.slots[Y_SLOT].shape) ** 2
-    lanes = LANES if (layout.members or 1) >= 3 and footprint <= 8192 else 1
-    columns = layout.table[1] if layout.table else 0
-    return _program(trace, Shape(layout.method, lanes, trace.batched, columns, layout.infused, layout.dosed))
-
-
-@lru_cache(maxsize=_MOST_PROGRAMS)
-def _program(trace: Trace, shape: Shape) -> Program:
-    analysis = analyse(trace)
-    if analysis.lowered is None:
-        raise ValueError("Only a field without an obstacle can be compiled.")
-    return Program(analysis.lowered, shape, analysis.work)
+def program_for(task: Task) -> Program:
+    graph, schedule = task.model.graph, task.schedule
+    if graph is None:
+        raise ValueError("Only a model with a graph can be compiled.")
+    elements = graph.elements + (task.size**2 if task.method.implicit else 0)
+    lanes = LANES if (task.members or 1) >= _MIN_LANE_MEMBERS and elements <= _MAX_LANE_ELEMENTS else 1
+    optional = (x is not None for x in (schedule.impulses, schedule.infusions, schedule.piecewise))
+    variant = Variant(task.method, lanes, task.model.batched, *optional)
+    if variant not in graph.compiled:
+        graph.compiled[variant] = Program(graph, variant)
+    program: Program = graph.compiled[variant]
+    return program

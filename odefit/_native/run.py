@@ -8,9 +8,7 @@ import math
 from array import array
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
 from itertools import chain, starmap
-from typing import Any
 
 import numpy as np
 import torch
@@ -18,10 +16,9 @@ from torch import Tensor
 
 from .._checkpoints import Checkpoints
 from .._ode.controller import Progress, Status
-from .._task import STORAGE_BYTES, Outcome, Task
-from .._tracing.trace import Y_SLOT, Trace
+from .._ode.task import POSITION, STORAGE_BYTES, Outcome, Task
 from .adjoint import AdjointSweep, TangentSweep
-from .headers import Headers, Layout
+from .arguments import CONSTANT_ARRAYS, Arguments
 from .kernel import Compiled
 from .memory import Records, Workspace
 from .program import program_for
@@ -32,6 +29,7 @@ _SLICE_WORK = 2e8  # arithmetic operations in a slice: some tens of milliseconds
 _JOB_WORK = 4e4  # in one step of all of a job's members, at the least
 _MOST_JOBS = 64
 _COLUMNS, _OUTPUTS = len(Progress._fields), Progress._fields.index("outputs")
+_TIMES = POSITION.origin, POSITION.breakpoints, POSITION.outputs
 _DONE, _STIFF = float(Status.DONE), float(Status.STIFF)
 _ZEROS = {torch.float32: array("f", [0.0]), torch.float64: array("d", [0.0])}
 
@@ -44,16 +42,15 @@ class _Job:
 
 
 class _Setup:
-    """All that a run derives from its layout, which the thousands of solves of a fit share."""
+    """All that a run derives from its task but the values, which the thousands of solves of a fit share."""
 
-    def __init__(self, trace: Trace, checkpoints: int | None, *fields: Any) -> None:
-        self.layout = layout = Layout(*fields)
-        self.program = program = program_for(trace, layout)
-        lanes, record_bytes, members = program.shape.lanes, program.forward.record_bytes, layout.members or 1
+    def __init__(self, task: Task, needs: Sequence[bool]) -> None:
+        self.program = program = program_for(task)
+        lanes, record_bytes, members = program.variant.lanes, program.forward.record_bytes, task.members or 1
         blocks = max(math.ceil(_JOB_WORK / program.step_work), math.ceil(members / lanes / _MOST_JOBS))
-        self.headers = Headers(trace, layout, blocks * lanes)
-        jobs, state = len(self.headers.jobs), trace.slots[Y_SLOT].shape
-        self.output_shape = (*([members] if layout.members else []), layout.outputs, *state)
+        self.arguments = Arguments(task, needs, blocks * lanes)
+        jobs, checkpoints = len(self.arguments.jobs), task.checkpoints
+        self.output_shape, self.batched, self.state_size = task.output_shape, task.batched, task.size
         self.room = STORAGE_BYTES // jobs if checkpoints is None else checkpoints * record_bytes  # for each job
         # The gradient of a tensor that the members share has a row for each lane of each job, so no two collide.
         self.rows = jobs * lanes
@@ -63,7 +60,13 @@ class _Setup:
         self.lengths = [max(int(min(longest, max(size / record_bytes, 16))), 1) for size in sizes]
 
 
-_setup = lru_cache(maxsize=64)(_Setup)
+def _setup_for(task: Task, needs: tuple[bool, ...]) -> _Setup:
+    """The last one for each method is kept."""
+    key = task.tolerances, task.limits, task.schedule.shapes, needs
+    known, setup = task.derived.get(task.method, (None, None))
+    if known != key:
+        _, setup = task.derived[task.method] = key, _Setup(task, needs)
+    return setup  # type: ignore[no-any-return]
 
 
 def _plain(
@@ -73,7 +76,7 @@ def _plain(
     plain, addresses, needs = list(tensors), [0] * len(tensors), [False] * len(tensors)
     for i, x in enumerate(tensors):
         if x is not None:
-            dtype, needs[i] = torch.float64 if i == 1 else state, x.requires_grad
+            dtype, needs[i] = torch.float64 if i in _TIMES else state, x.requires_grad
             if not (x.dtype is dtype and x.is_cpu and x.is_contiguous() and not x.is_neg()):
                 x = plain[i] = x.detach().to(_CPU, dtype).resolve_neg().contiguous()
             addresses[i] = x.data_ptr()
@@ -83,23 +86,20 @@ def _plain(
 class NativeRun:
     def __init__(self, task: Task) -> None:
         self.task, self._stopped = task, False
-        y0, table, numbers, members = task.y0, task.table, task.field.numbers, task.members or 1
+        y0, numbers, members = task.y0, task.model.numbers, task.members or 1
         self._tensors, addresses, needs = _plain(task.tensors, y0.dtype)
-        self._setup = setup = _setup(
-            task.field.trace, task.checkpoints, task.method, task.tolerances, task.limits, task.members, task.outputs,
-            task.clock.shape[1], table if table is None else table.shape[1:], task.jumps is not None, task.infused,
-            task.differentiated, needs, tuple(task.batched) if task.members else (False,) * len(needs),
-        )  # fmt: skip
-        self._headers, self._forward = setup.headers, setup.program.forward
-        self._jobs = [_Job(settings, []) for settings in self._headers.jobs]
+        self._setup = setup = _setup_for(task, needs)
+        self._arguments, self._forward = setup.arguments, setup.program.forward
+        self._jobs = [_Job(settings, []) for settings in self._arguments.jobs]
 
         # The kernels read these through their addresses, so the run holds on to them.
         self._report = _ZEROS[torch.float64] * (_COLUMNS * members)
         self._numbers = array(_ZEROS[y0.dtype].typecode, numbers) if numbers else _ZEROS[y0.dtype]
-        self._given = [self._numbers.buffer_info()[0], *self._headers.constants, *addresses]
+        fixed = [getattr(task.schedule, name).data_ptr() for name in CONSTANT_ARRAYS]
+        self._given = [self._numbers.buffer_info()[0], *self._arguments.constants, *fixed, *addresses]
 
-    def _derivative_arrays(self, ys: Tensor, twins: Sequence[int]) -> bytes:
-        return self._headers.pack(ys.data_ptr(), self._report.buffer_info()[0], 0, *self._given, *twins)
+    def _derivative_arrays(self, ys: Tensor, derivatives: Sequence[int]) -> bytes:
+        return self._arguments.pack(ys.data_ptr(), self._report.buffer_info()[0], 0, *self._given, *derivatives)
 
     def _each_job(self, work: Callable[[_Job], None]) -> None:
         if len(self._jobs) == 1:
@@ -118,10 +118,10 @@ class NativeRun:
 
     def forward(self, keep: bool) -> Outcome:
         task, kernel, report, members = self.task, self._forward, self._report, self.task.members or 1
-        ys, size = task.y0.new_empty(self._setup.output_shape), self._headers.state_size
+        ys, size = task.y0.new_empty(self._setup.output_shape), self._setup.state_size
         ends = _ZEROS[ys.dtype] * (members * size)
         written = ys.data_ptr(), report.buffer_info()[0], ends.buffer_info()[0]
-        arrays = self._headers.pack(*written, *self._given, *self._headers.no_twins)
+        arrays = self._arguments.pack(*written, *self._given, *self._arguments.no_derivatives)
         room, lengths = self._setup.room, self._setup.lengths
 
         def solve(job: _Job) -> None:
@@ -152,7 +152,7 @@ class NativeRun:
         if job.checkpoints is None:
             return reversed(job.slices) if reverse else job.slices
         kernel, checkpoints = self._forward, job.checkpoints
-        arrays, memory = self._headers.pack(0, 0, 0, *self._given, *self._headers.no_twins), Workspace(kernel)
+        arrays, memory = self._arguments.pack(0, 0, 0, *self._given, *self._arguments.no_derivatives), Workspace(kernel)
 
         def redo(index: int, state: bytes | None, keep: bool = True) -> Records:
             length = self._setup.lengths[len(job.slices) + index > 0]
@@ -173,7 +173,7 @@ class NativeRun:
 
     def vjp(self, cotangent: Tensor, needs: Sequence[bool]) -> list[Tensor | None]:
         kernel, cotangent = self._setup.program.derivative(AdjointSweep, needs), cotangent.resolve_neg().contiguous()
-        rows, batched = self._setup.rows, self._setup.layout.batched
+        rows, batched = self._setup.rows, self._setup.batched
         sums: list[Tensor | None] = [None] * len(needs)
         addresses = [0] * len(needs)
         for i, x in enumerate(self._tensors):

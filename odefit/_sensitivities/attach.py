@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.autograd import Function
 
 from .._native.run import NativeRun
-from .._task import Derivatives
+from .._ode.task import Derivatives
 
 # Without this private query, a run's memory is freed with its graph rather than by the backward pass.
 _keeps_graph = getattr(torch._C._autograd, "_get_current_graph_task_keep_graph", lambda: True)

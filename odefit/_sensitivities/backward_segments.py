@@ -11,10 +11,11 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from .._eager.run import EagerRun
-from .._eager.stepper import Indices, Move
+from .._eager.stepper import Indices, StepPlan
 from .._eager.system import moved
+from .._ode.schedule import Schedule
 from .._ode.steps import curve_of
-from .._task import DIRECTION, END, FIRST_KNOT, LAST_SEGMENT, ORIGIN, Task
+from .._ode.task import Task
 
 Array = NDArray[np.float64]
 
@@ -27,37 +28,38 @@ class Pieces(NamedTuple):
     curves: Tensor  # (members, pieces, columns): the size of a step, its first state, its chord and its bends
 
 
-def forward_segments(task: Task, clock: Array) -> Pieces:
+def forward_segments(task: Task) -> Pieces:
     """Their curves have nothing but a size of one."""
-    starts = clock[:, FIRST_KNOT : -task.outputs - 1]
+    schedule = task.schedule
+    starts = schedule.breakpoints.detach()[:, :-1].expand(task.members or 1, -1).numpy()
     segments = np.broadcast_to(np.arange(starts.shape[1]), starts.shape)
-    starts = np.where(segments <= clock[:, LAST_SEGMENT, None], starts, np.inf)
+    starts = np.where(segments <= schedule.last_segment.numpy()[:, None], starts, np.inf)
     return Pieces(starts, segments, task.y0.new_ones((*starts.shape, 1)))
 
 
 def forward_steps(run: EagerRun) -> Pieces:
     task, method, index = run.task, run.task.method, run.stepper.index
     counts, found = np.zeros(task.members or 1, dtype=np.int64), []
-    for move, start, step in run.accepted_steps():
-        move = Move._make(map(np.atleast_1d, move))
-        sizes = np.where(move.stop > move.start, move.stop - move.start, 1.0)
+    for plan, start, step in run.accepted_steps():
+        plan = StepPlan._make(map(np.atleast_1d, plan))
+        sizes = np.where(plan.stop > plan.start, plan.stop - plan.start, 1.0)
         columns = [moved(torch.from_numpy(sizes), start.y), start.y, *curve_of(method, start.system, step.stages)]
-        found.append((move, counts[move.members], torch.cat([x.reshape(len(sizes), -1) for x in columns], dim=1)))
-        counts[move.members] += 1
+        found.append((plan, counts[plan.members], torch.cat([x.reshape(len(sizes), -1) for x in columns], dim=1)))
+        counts[plan.members] += 1
     shape = len(counts), max(counts.max(), 1)
     starts, segments = np.full(shape, np.inf), np.zeros(shape, dtype=np.int64)
     curves = task.y0.new_ones((*shape, 1 + (2 + len(method.bends)) * task.size))
     starts[:, 0] = 0.0  # also for a member that took no step
-    for move, place, rows in found:
-        starts[move.members, place], segments[move.members, place] = move.start, move.segment
-        curves[index(move.members), index(place)] = rows
+    for plan, place, rows in found:
+        starts[plan.members, place], segments[plan.members, place] = plan.start, plan.segment
+        curves[index(plan.members), index(place)] = rows
     return Pieces(starts, segments, curves)
 
 
 class Segments(NamedTuple):
     """The backward solve's segments, the latest first."""
 
-    clock: Array  # as in `Task`, with one output at the end
+    schedule: Schedule  # with one output at the end
     is_output: NDArray[np.bool_]  # (members, segments): whether it begins at an output, or else at a piece's start
     output: Indices  # which output, if so
     piece: Indices  # the piece that it lies in
@@ -72,13 +74,13 @@ def backward_segments(outputs: Array, written: Indices, starts: Array) -> Segmen
     events = [np.where(reached, end - outputs, np.inf)[:, ::-1], np.where(begun, end - starts, np.inf)[:, ::-1]]
     distances = np.maximum(np.concatenate(events, axis=1), 0.0)
     order = np.argsort(distances, axis=1, kind="stable")
-    knots = np.minimum(np.take_along_axis(distances, order, axis=1), end)
+    breakpoints = np.minimum(np.take_along_axis(distances, order, axis=1), end)
 
-    head = np.zeros((len(end), FIRST_KNOT))
-    head[:, ORIGIN], head[:, DIRECTION], head[:, END] = end[:, 0], -1.0, 0.0
-    head[:, LAST_SEGMENT] = reached.sum(axis=1) + begun.sum(axis=1) - 2
+    last_segment = reached.sum(axis=1) + begun.sum(axis=1) - 2.0
     openers = order[:, :-1]  # the last event, the start of the first piece, opens no segment
     is_output = openers < count
     piece = begun.sum(axis=1, keepdims=True) - 1 - np.cumsum(~is_output, axis=1)
-    clock = np.concatenate([head, knots, end], axis=1)
-    return Segments(clock, is_output, np.maximum(count - 1 - openers, 0), np.maximum(piece, 0))
+    earliest, latest = np.zeros(openers.shape), np.broadcast_to(end, openers.shape).copy()
+    times = end[:, 0], np.full(len(end), -1.0), last_segment, breakpoints, end, earliest, latest
+    output = np.maximum(count - 1 - openers, 0)
+    return Segments(Schedule(*map(torch.from_numpy, times)), is_output, output, np.maximum(piece, 0))

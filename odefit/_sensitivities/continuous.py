@@ -5,6 +5,7 @@ each output (Pontryagin et al., 1962). The state y that this needs comes from th
 ("interpolating"), or is solved backward beside λ and reset to the saved value at each output ("backsolve").
 """
 
+import copy
 import math
 from collections.abc import Sequence
 from dataclasses import replace
@@ -13,22 +14,23 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._eager.evaluation import REMEDY, changed, evaluator_for
 from .._eager.forward import integrate
 from .._eager.graphs import gradient_like
 from .._eager.run import EagerRun
-from .._eager.stepper import Indices, Move, Stepper
+from .._eager.stepper import Indices, Stepper, StepPlan
 from .._eager.system import moved
 from .._errors import SolveError
 from .._ode.controller import Status
-from .._task import DIRECTION, FIRST_INPUT, FIRST_KNOT, ORIGIN, Outcome, Run, Task, Tolerances
-from .adjoint_equation import AdjointField, BackwardStepper, Reset, backsolved, drift_of, jump_rows, table_rows
-from .backward_segments import Array, Pieces, backward_segments, forward_segments, forward_steps
+from .._ode.model import USE_BACKPROP, changed
+from .._ode.task import FIRST_INPUT, POSITION, Outcome, Run, Task, Tolerances
+from .adjoint_equation import AdjointEvaluator, BackwardStepper, ForwardPiece, Reset, backsolved, drift_of, impulse_rows
+from .backward_segments import Array, Pieces, Segments, backward_segments, forward_segments, forward_steps
 
 
 def check_inputs(task: Task, name: str) -> None:
-    events = [x for x in (task.table, task.jumps) if x is not None]
-    if events and any(x.requires_grad for x in (task.clock, *events)):
+    schedule = task.schedule
+    has_segments = schedule.breakpoints.shape[1] > 2 or any(x.ndim > 2 for x in schedule.arrays.values())
+    if schedule.segments_need_gradient or (has_segments and schedule.times_need_gradient):
         raise ValueError(
             f"sensitivity={name!r} gives no gradient for times, doses or signals in a problem with breakpoints, "
             'switches or doses. Use sensitivity="adjoint".'
@@ -43,13 +45,14 @@ class Adjoint:
         self._run, self._backsolve = None if backsolve else run, backsolve
         self._members, self._written = task.members or 1, outcome.progress.outputs.astype(np.int64)
         self._ys = outcome.ys.detach().reshape(self._members, task.outputs, task.size).nan_to_num()
-        self._stepper = run.stepper if isinstance(run, EagerRun) else Stepper(task, evaluator_for(task))
-        self._clock = np.broadcast_to(self._stepper.clock, (self._members, task.clock.shape[1]))
+        self._stepper = run.stepper if isinstance(run, EagerRun) else Stepper(task, task.evaluator())
+        self._outputs = self._stepper.host("outputs", np.arange(self._members))
         if self._stepper.evaluator.random:
             raise ValueError(
-                f'f draws random numbers, so it has no continuous adjoint. Use sensitivity="adjoint". Or: {REMEDY}'
+                'f draws random numbers, so it has no continuous adjoint. Use sensitivity="adjoint". '
+                f"Or: {USE_BACKPROP}"
             )
-        self._witness = self._first_slope() if self._stepper.evaluator.opaque else None
+        self._witness = self._first_slope() if self._stepper.task.model.opaque else None
 
     def vjp(self, cotangent: Tensor, needs: Sequence[bool]) -> list[Tensor | None]:
         task = self._task
@@ -59,13 +62,13 @@ class Adjoint:
         scale = cotangent.abs().amax((1, 2))[:, None]  # the equation is linear, so atol can mean a share of this
         scale = scale.where(scale > 0, 1.0)
         sizes = {0: task.size}  # of λ and of each part of μ, by position in `task.tensors`
-        for i, (x, batched) in enumerate(zip(task.field.inputs, task.field.batched, strict=True), start=FIRST_INPUT):
+        for i, (x, batched) in enumerate(zip(task.model.inputs, task.model.batched, strict=True), start=FIRST_INPUT):
             if needs[i]:
                 sizes[i] = x.shape[batched:].numel()
         ends = self._solve_backward(cotangent / scale[..., None], sizes) * scale
         found = dict(zip(sizes, ends.split(list(sizes.values()), dim=1), strict=True))
-        if needs[1]:
-            found[1] = self._by_time(cotangent, found[0])
+        if task.schedule.times_need_gradient:
+            found |= self._by_time(cotangent, found[0])
         return [
             gradient_like(x, batched, found[i]) if need and x is not None else None
             for i, (x, batched, need) in enumerate(zip(task.tensors, task.batched, needs, strict=True))
@@ -85,23 +88,39 @@ class Adjoint:
     def _solve_backward(self, cotangent: Tensor, sizes: dict[int, int]) -> Tensor:
         """λ and μ at t0."""
         task, size = self._task, sum(sizes.values())
-        pieces = forward_segments(task, self._clock) if self._backsolve else forward_steps(self._eager_run())
-        backward = self._backward_task(pieces, cotangent, size)
+        pieces = forward_segments(task) if self._backsolve else forward_steps(self._eager_run())
+        segments = backward_segments(self._outputs, self._written, pieces.starts)
+        within = np.take_along_axis(pieces.segments, segments.piece, axis=1)
+        piece = self._forward_piece(pieces, segments.piece, within)
+        backward = self._backward_task(segments, within, torch.cat(piece, dim=-1), cotangent, size)
         needed = [i - FIRST_INPUT for i in sizes if i >= FIRST_INPUT]
-        field = AdjointField(backward, self._stepper.evaluator, needed, pieces.curves.shape[2] - 1)
+        evaluator = AdjointEvaluator(self._stepper, needed, [x.shape[-1] for x in piece])
         with torch.no_grad():
-            outcome = integrate(BackwardStepper(backward, field, task.size))
+            outcome = integrate(BackwardStepper(backward, evaluator, task.size))
         self._check(outcome)
         ends: Tensor = outcome.ends[:, :size]
         return ends
 
-    def _backward_task(self, pieces: Pieces, cotangent: Tensor, size: int) -> Task:
+    def _forward_piece(self, pieces: Pieces, piece: Indices, within: Indices) -> ForwardPiece:
+        """For each backward segment, which lies in a `piece` of the forward solve and `within` one of its segments."""
+        schedule, curves = self._task.schedule, self._take(pieces.curves, piece)
+        members, host = np.arange(self._members)[:, None], self._stepper.host
+        times = np.broadcast_arrays(
+            *(host(name, members) for name in ("origin", "direction")),
+            *(host(name, members, within) for name in ("earliest", "latest")),
+            np.take_along_axis(pieces.starts, piece, 1),
+        )
+        rows = (
+            curves[..., :0] if x is None else self._take(x, within) for x in (schedule.piecewise, schedule.infusions)
+        )
+        columns = moved(torch.from_numpy(np.stack(times, axis=-1)), curves).split(1, -1)
+        return ForwardPiece._make([*columns, curves[..., :1], curves[..., 1:], *rows])
+
+    def _backward_task(
+        self, segments: Segments, within: Indices, piecewise: Tensor, cotangent: Tensor, size: int
+    ) -> Task:
         """`size` is that of λ and μ together."""
-        task, clock = self._task, self._clock
-        segments = backward_segments(clock[:, -task.outputs :], self._written, pieces.starts)
-        within = np.take_along_axis(pieces.segments, segments.piece, axis=1)
-        times = clock[:, ORIGIN, None], clock[:, DIRECTION, None], np.take_along_axis(pieces.starts, segments.piece, 1)
-        forward_rows = None if task.table is None else self._take(task.table, within)
+        task = self._task
         start, reset = self._ys.new_zeros((self._members, size)), None
         atol = np.full(size, np.median(task.tolerances.atol))
         if self._backsolve:
@@ -111,16 +130,15 @@ class Adjoint:
             atol = np.concatenate([atol, np.broadcast_to(task.tolerances.atol, task.size), [1.0]])
         is_output = moved(torch.from_numpy(segments.is_output[..., None]), start)
         max_steps = task.limits.max_steps + 2 * (within.shape[1] + 1)
+        model = copy.copy(task.model)
+        model.shape = start.shape[1:]
+        impulses = impulse_rows(is_output, self._take(cotangent, segments.output), reset)
         return replace(
             task,
-            field=replace(task.field, shape=start.shape[1:]),
+            model=model,
             y0=start if task.members else start[0],
             y0_batched=task.members is not None,
-            clock=torch.from_numpy(segments.clock),
-            outputs=1,
-            table=table_rows(times, self._take(pieces.curves, segments.piece), forward_rows),
-            jumps=jump_rows(is_output, self._take(cotangent, segments.output), reset),
-            infused=False,
+            schedule=replace(segments.schedule, impulses=impulses, piecewise=piecewise),
             tolerances=Tolerances(task.tolerances.rtol, atol),
             limits=task.limits._replace(stiff_steps=math.inf, max_steps=max_steps),
             differentiated=False,
@@ -133,14 +151,14 @@ class Adjoint:
 
     def _doses(self, segments: Indices) -> Tensor:
         """What was added to the state as these forward segments began."""
-        jumps = self._task.jumps
+        jumps = self._task.schedule.impulses
         return self._ys.new_zeros(()) if jumps is None else self._take(jumps, np.minimum(segments, jumps.shape[1] - 1))
 
     def _first_state(self) -> Tensor:
         """The state at t0, after any dose there."""
         task = self._task
         y0 = task.y0.detach().reshape(-1, task.size)
-        return y0 if task.jumps is None else y0 + task.jumps[:, 0]
+        return y0 if task.schedule.impulses is None else y0 + task.schedule.impulses[:, 0]
 
     def _drift_weight(self) -> Tensor:
         """1 / how far each component of a backsolved y may be from its saved value."""
@@ -176,8 +194,8 @@ class Adjoint:
         stepper, members = self._stepper, np.arange(self._members)
         sources = [x if x is None else x.detach() for x in self._task.tensors]
         with stepper.evaluator.again():
-            start = stepper.start(Move(members, times, times, 0 * members, times < 0, times < 0), sources, y)
-            return start.system(start.t, y if stepper.many else y.reshape(-1)).reshape(self._members, -1)
+            start = stepper.start(StepPlan(members, times, times, 0 * members, times < 0, times < 0), sources, y)
+            return start.system(start.t, y if stepper.ensemble else y.reshape(-1)).reshape(self._members, -1)
 
     def _first_slope(self) -> tuple[Tensor, frozenset[int]]:
         """A witness of what an f without a trace does: its value at the start, and the tensors that it used."""
@@ -191,17 +209,17 @@ class Adjoint:
             if used != self._witness[1] or not torch.allclose(slope, self._witness[0], rtol=1e-6, atol=0.0):
                 raise changed("gave other values or used other tensors")
 
-    def _by_time(self, cotangent: Tensor, adjoint: Tensor) -> Tensor:
-        """The clock's gradient. Moving an output moves it along the solution; moving t0 moves the solution back."""
-        task, first_output = self._task, self._stepper.first_output
+    def _by_time(self, cotangent: Tensor, adjoint: Tensor) -> dict[int, Tensor]:
+        """Moving an output moves it along the solution; moving t0 moves the solution back."""
+        task, schedule = self._task, self._task.schedule
         rates = [
-            (self._slope(self._clock[:, first_output + i], self._ys[:, i]) * cotangent[:, i]).sum(1)
-            for i in range(task.outputs)
+            (self._slope(self._outputs[:, i], self._ys[:, i]) * cotangent[:, i]).sum(1) for i in range(task.outputs)
         ]
         y0 = self._stepper.first_carry(task.y0.detach()).y
-        start = (self._slope(self._clock[:, FIRST_KNOT], y0) * adjoint).sum(1)
+        start = (self._slope(np.zeros(self._members), y0) * adjoint).sum(1)
         by_output, by_start = (x.nan_to_num().cpu().double() for x in (torch.stack(rates, dim=1), start))
-        gradient = torch.zeros(self._clock.shape, dtype=torch.float64, device="cpu")
-        gradient[:, ORIGIN] = by_output.sum(1) - by_start
-        gradient[:, first_output:] = by_output * torch.tensor(self._clock[:, DIRECTION, None], device="cpu")
-        return gradient
+        return {
+            POSITION.origin: by_output.sum(1) - by_start,
+            POSITION.breakpoints: by_output.new_zeros(self._members, schedule.breakpoints.shape[1]),
+            POSITION.outputs: by_output * schedule.direction[:, None],
+        }

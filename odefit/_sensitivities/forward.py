@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .._eager.graphs import gradient_like
-from .._task import Run, Task
+from .._ode.task import Run, Task
 
 _MOST_ENTRIES = 2**28
 

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from .._ode.controller import Limits
-from .._task import Tolerances
+from .._ode.task import Tolerances
 from .options import Options
 
 _DEFAULT_TOLERANCES = {torch.float64: (1e-7, 1e-9), torch.float32: (1e-4, 1e-6)}

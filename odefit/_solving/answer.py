@@ -11,9 +11,9 @@ from torch import Tensor
 from .._errors import SolveError, warn
 from .._inputs import Batched
 from .._ode.controller import Progress, Status
+from .._ode.task import COUNTS, Task
 from .._sensitivities.attach import without_autocast
-from .._task import COUNTS, Task
-from . import encore, routing
+from . import encore, routing, running
 from .clock import Array, Timeline
 from .failure import explain
 from .jumps import warn_of_missed_jumps
@@ -50,7 +50,9 @@ def _run(request: Request, options: Options, prepared: Prepared) -> Answer:
     start, timeline, task, plan, doubts = prepared
     for doubt in doubts:
         warn(doubt)
-    members, (outcome, method) = task.members, routing.run(task, plan)
+    if task.differentiated and not task.model.opaque and plan.sensitivity != "backprop":
+        routing.copy_constants(task.model.inputs)
+    members, (outcome, method) = task.members, running.run(task, plan)
     ys, error, ok = outcome.ys, None, [True] * (members or 1)
     if not outcome.complete:
         ok = (outcome.progress.status == Status.DONE).tolist()
@@ -65,7 +67,7 @@ def _run(request: Request, options: Options, prepared: Prepared) -> Answer:
     return _solution(request, timeline, ys, ok if members else ok[0], stats, error), error
 
 
-def _stats(report: Array, members: int | None, plan: routing.Plan, method: str) -> Stats:
+def _stats(report: Array, members: int | None, plan: running.Plan, method: str) -> Stats:
     counts = report[:, COUNTS].T.astype(np.int64)
     steps, rejected, evaluations = torch.from_numpy(counts) if members else counts[:, 0].tolist()
     return Stats(steps, rejected, evaluations, plan.engine, method, plan.sensitivity)
@@ -94,8 +96,8 @@ def _with_start(task: Task, timeline: Timeline, at: Progress, ys: Tensor) -> Ten
     lost = (at.outputs[:, None] == 0) & (timeline.outputs == 0)
     if not lost.any():
         return ys
-    shape, rows = task.field.shape, len(lost)
-    start = task.y0.reshape(-1, 1, task.size) + (0 if task.jumps is None else task.jumps[:, :1])
+    shape, rows = task.model.shape, len(lost)
+    start = task.y0.reshape(-1, 1, task.size) + (0 if task.schedule.impulses is None else task.schedule.impulses[:, :1])
     flat = torch.where(torch.from_numpy(lost).to(ys.device)[..., None], start, ys.reshape(rows, -1, shape.numel()))
     return flat.view(ys.shape)
 

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from .._errors import UnusableValue
 from .._inputs import Batched, tensors_in, to_array, to_tensor
-from .._task import DIRECTION, END, FIRST_KNOT, LAST_SEGMENT, ORIGIN
+from .._ode.schedule import Schedule
 
 Array = NDArray[np.float64]
 _CPU = torch.device("cpu")
@@ -107,10 +107,10 @@ class Timeline:
         return np.asarray(self.direction * (self.direction * self.ts.values).max(axis=1, keepdims=True))
 
     @cached_property
-    def plain_clock(self) -> Tensor:
-        """The clock of a solve without events."""
+    def plain_schedule(self) -> Schedule:
+        """The schedule of a solve without events."""
         with torch.inference_mode(False):
-            return make_clock(self)
+            return make_schedule(self)
 
     @property
     def needs_gradient(self) -> bool:
@@ -242,31 +242,46 @@ def join(parts: Sequence[Array], rows: int = 1) -> Array:
     return np.concatenate([np.broadcast_to(part, (rows, part.shape[1])) for part in parts], axis=1)
 
 
-def make_clock(timeline: Timeline, events: Sequence[Times] = (), knots: Knots | None = None) -> Tensor:
-    """The table described in `_task`, differentiable in every time that needs a gradient."""
+def make_schedule(timeline: Timeline, events: Sequence[Times] = (), knots: Knots | None = None) -> Schedule:
+    """Its times alone, differentiable in every time that needs a gradient. f may see any time of the solve."""
     segments, rows = (knots.segments, len(knots.ranks)) if knots else (1, len(timeline.outputs))
-    first_output = FIRST_KNOT + segments + 1
-    values = np.zeros((rows, first_output + timeline.outputs.shape[1]))
-    values[:, ORIGIN, None], values[:, DIRECTION, None] = timeline.origin, timeline.direction
-    values[:, END, None] = timeline.ends
-    values[:, FIRST_KNOT + 1 : first_output], values[:, first_output:] = timeline.horizon, timeline.outputs
+
+    def filled(values: Any, *columns: int) -> Tensor:
+        return torch.from_numpy(np.full((rows, *columns), values, dtype=np.float64))
+
+    breakpoints, ends = np.full((rows, segments + 1), timeline.horizon), (timeline.origin, timeline.ends)
+    breakpoints[:, 0] = 0.0
     if knots:
         row, event = np.nonzero(knots.inside & (knots.ranks > 0))
-        values[:, LAST_SEGMENT, None] = knots.last_segment
-        values[row, FIRST_KNOT + knots.ranks[row, event]] = knots.distances[row, event]
+        breakpoints[row, knots.ranks[row, event]] = knots.distances[row, event]
+    count = timeline.outputs.shape[1]
+    schedule = Schedule(
+        origin=filled(timeline.origin[:, 0]),
+        direction=filled(timeline.direction[:, 0]),
+        last_segment=filled(knots.last_segment[:, 0] if knots else 0.0),
+        breakpoints=torch.from_numpy(breakpoints),
+        outputs=filled(timeline.outputs, count),
+        earliest=filled(np.minimum(*ends), segments),
+        latest=filled(np.maximum(*ends), segments),
+    )
     sources = [timeline.t0 or timeline.ts, timeline.ts, *events]
     if all(source.tracked is None for source in sources):
-        return torch.from_numpy(values)
+        return schedule
 
-    # Which time each entry moves with: column 0 of `moves` is the origin, then come ts and the events.
+    # Which time each distance moves with: column 0 of `moves` is the origin, then come ts and the events.
     moves = torch.cat(
         [source.tensor[:, : None if i else 1].expand(rows, -1) for i, source in enumerate(sources)], dim=1
     )
     moves = (moves - moves.detach()).where(moves.isfinite(), 0.0)
-    count, follows = timeline.outputs.shape[1], np.zeros(values.shape, dtype=np.int64)
-    follows[:, first_output:] = 1 + (np.arange(count) if timeline.order is None else timeline.order)
-    follows[:, FIRST_KNOT + 1 : first_output] = follows[:, -1:]
+    of_outputs = np.full((rows, count), 1 + (np.arange(count) if timeline.order is None else timeline.order))
+    of_breakpoints = np.full(breakpoints.shape, of_outputs[:, -1:])
+    of_breakpoints[:, 0] = 0
     if knots:
-        follows[row, FIRST_KNOT + knots.ranks[row, event]] = 1 + count + event
-    distances = (moves.gather(1, torch.from_numpy(follows)) - moves[:, :1]) * torch.from_numpy(timeline.direction)
-    return torch.from_numpy(values) + torch.cat([moves[:, :1], distances[:, 1:]], dim=1)
+        of_breakpoints[row, knots.ranks[row, event]] = 1 + count + event
+    distances = (moves - moves[:, :1]) * schedule.direction[:, None]
+    return replace(
+        schedule,
+        origin=schedule.origin + moves[:, 0],
+        breakpoints=schedule.breakpoints + distances.gather(1, torch.from_numpy(of_breakpoints)),
+        outputs=schedule.outputs + distances.gather(1, torch.from_numpy(of_outputs)),
+    )

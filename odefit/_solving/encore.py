@@ -8,13 +8,14 @@ import torch
 from torch import Tensor
 
 from .._ode.controller import Limits
-from .._task import Task, Tolerances
+from .._ode.task import Task, Tolerances
 from .._tracing.field import remember
+from .._tracing.model import TracedModel
 from .._tracing.script import Script
 from .clock import Timeline, remembered_timeline
 from .options import Options
 from .request import Prepared, Request
-from .routing import Plan
+from .running import Plan
 from .state import Placement, Start, check_finite, code_of, convert, model_of
 
 
@@ -29,6 +30,7 @@ class _Encore(NamedTuple):
     differentiated: bool
     plan: Plan
     doubts: list[str]
+    derived: dict[Hashable, Any]
 
 
 _encores: dict[Hashable, _Encore] = {}
@@ -60,10 +62,15 @@ def key_of(request: Request, options: Options) -> Hashable:
 
 def keep(key: Hashable, prepared: Prepared) -> None:
     start, timeline, task, plan, doubts = prepared
-    if key is not None and start.script is not None and task.table is None and plan.engine == "native":
+    if (
+        key is not None
+        and start.script is not None
+        and task.schedule is timeline.plain_schedule
+        and plan.engine == "native"
+    ):
         place = Placement(task.y0.dtype, task.y0.device)
         found = task.tolerances, task.limits, task.differentiated
-        remember(_encores, key, _Encore(start.script, place, timeline, *found, plan, doubts))
+        remember(_encores, key, _Encore(start.script, place, timeline, *found, plan, doubts, task.derived))
 
 
 def repeat(key: Hashable, request: Request, options: Options) -> Prepared | None:
@@ -71,7 +78,7 @@ def repeat(key: Hashable, request: Request, options: Options) -> Prepared | None
     encore = _encores.get(key)
     if encore is None:
         return None
-    script, place, timeline, tolerances, limits, differentiated, plan, doubts = encore
+    script, place, timeline, tolerances, limits, differentiated, plan, doubts, derived = encore
     y0, leaves = convert(request.y0, "y0", place), []
     check_finite(y0)
     for name, value in request.leaves:
@@ -80,7 +87,7 @@ def repeat(key: Hashable, request: Request, options: Options) -> Prepared | None
     if field is None:
         return None
     task = Task(
-        field, y0, False, timeline.plain_clock, timeline.outputs.shape[1], None, None, False, None, options.method,
-        tolerances, limits, options.checkpoints, differentiated,
+        TracedModel(field), y0, False, timeline.plain_schedule, None, options.method, tolerances, limits,
+        options.checkpoints, differentiated, derived,
     )  # fmt: skip
     return Prepared(Start(field, y0, leaves, script), timeline, task, plan, doubts)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from .._inputs import Batched, Dose
+from .._ode.schedule import Schedule
 from .._tracing.field import remember
 from .._tracing.switches import find_switches
 from .._tracing.trace import Trace
@@ -22,7 +23,7 @@ _MOST_ELEMENTS = 2**15  # in an argument, and in each table that is kept
 class _Kept(NamedTuple):
     trace: Trace | None
     inputs: list[Tensor]  # those that rewriting the trace added
-    tables: tuple[Any, ...]  # the rest of `Events`
+    schedule: Schedule
 
 
 _kept: dict[Hashable, _Kept] = {}
@@ -57,9 +58,9 @@ def events_for(start: Start, timeline: Timeline, breakpoints: Any, doses: Sequen
     if kept := _kept.get(key):
         if kept.trace is not trace and kept.trace is not None:
             field = replace(field, trace=kept.trace, inputs=field.inputs + kept.inputs, batched=kept.trace.batched)
-        return Events(field, *kept.tables)
+        return Events(field, kept.schedule)
     events = build_events(start, timeline, breakpoints, doses, adaptive)
-    added, tables = events.field.inputs[len(field.inputs) :], events[1:]
+    added, tables = events.field.inputs[len(field.inputs) :], events.schedule.arrays.values()
     if values is not None and all(x.numel() <= _MOST_ELEMENTS for x in (*added, *tables) if isinstance(x, Tensor)):
-        remember(_kept, key, _Kept(events.field.trace, added, tables))
+        remember(_kept, key, _Kept(events.field.trace, added, events.schedule))
     return events

@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 
 from .._inputs import Dose, to_tensor
+from .._ode.schedule import Schedule
 from .._signal import pieces
-from .._task import POSITION
 from .._tracing.field import Field, make_trace
 from .._tracing.switches import Sampling, evaluate, find_switches, is_tabled, rewritten
 from .._tracing.trace import Trace
-from .clock import EPS64, Array, Knots, Timeline, Times, join, make_clock, place_events, read_rows
+from .clock import EPS64, Array, Knots, Timeline, Times, join, make_schedule, place_events, read_rows
 from .doses import dose_tables, read_dose
 from .scanning import scan
 from .state import Start
@@ -28,10 +28,7 @@ _MOST_CENTRES = 16  # more are a layer of a network
 
 class Events(NamedTuple):
     field: Field
-    clock: Tensor
-    table: Tensor | None = None
-    jumps: Tensor | None = None
-    infused: bool = False
+    schedule: Schedule
 
 
 class Roots(NamedTuple):
@@ -126,7 +123,7 @@ def build_events(start: Start, timeline: Timeline, breakpoints: Any, doses: Sequ
     roots = _find_roots(field, field.trace, timeline, adaptive) if field.trace else _explore(start, timeline, adaptive)
     declared = [] if type(breakpoints) is tuple and not breakpoints else [read_rows(breakpoints, "breakpoints")]
     if not (roots or declared or doses):
-        return Events(field, timeline.plain_clock)
+        return Events(field, timeline.plain_schedule)
     if doses and (timeline.direction < 0).any():
         raise ValueError("doses need time to run forward, but ts descends. Put the input into f, or reverse ts.")
     schedules = [read_dose(dose, f"doses[{i}]", field.shape) for i, dose in enumerate(doses)]
@@ -139,8 +136,8 @@ def build_events(start: Start, timeline: Timeline, breakpoints: Any, doses: Sequ
         knots = place_events(timeline, events)
     _check_size(rows, knots.segments, field.shape.numel() if doses else 1)
 
-    bounds, batched = _bounds(timeline, events, knots, torch.finfo(y0.dtype).eps), len(knots.ranks) > 1
-    columns = [torch.from_numpy(bounds)]
+    batched = len(knots.ranks) > 1
+    columns = [torch.arange(knots.segments, dtype=torch.float64, device=_CPU).view(1, -1, 1)]
     answers: dict[int, list[Tensor]] = {}  # by position on the trace, the inputs that the rewritten call gains
     for each in roots:
         ranks = knots.ranks[:, column : column + each.slope.shape[1]]
@@ -156,16 +153,19 @@ def build_events(start: Start, timeline: Timeline, breakpoints: Any, doses: Sequ
             values = each.signal[2]
             scale = to_tensor(values.detach().abs().max(), "f", y0.dtype, y0.device)
             answers[each.position] = [scale.clone().requires_grad_(values.requires_grad), scale]
-    jumps, rates = dose_tables(schedules, knots, field.shape.numel()) if doses else (None, None)
-    columns += [] if rates is None else [rates]
-    rows = max(map(len, columns))
-    table = to_tensor(torch.cat([x.expand(rows, -1, -1) for x in columns], dim=2), "f", y0.dtype, y0.device)
+    earliest, latest = _windows(timeline, events, knots, torch.finfo(y0.dtype).eps)
+    arrays = {"earliest": torch.from_numpy(earliest), "latest": torch.from_numpy(latest)}
+    if doses:
+        tables = zip(("impulses", "infusions"), dose_tables(schedules, knots, field.shape.numel()), strict=True)
+        arrays |= {name: to_tensor(x, "doses", y0.dtype, y0.device) for name, x in tables if x is not None}
     if field.trace and answers:
-        trace = rewritten(field.trace, table.shape[2], batched, POSITION)
+        rows = max(map(len, columns))
+        piecewise = torch.cat([x.expand(rows, -1, -1) for x in columns], dim=2)
+        arrays["piecewise"] = to_tensor(piecewise, "f", y0.dtype, y0.device)
+        trace = rewritten(field.trace, piecewise.shape[2], batched, 0)
         inputs = [*field.inputs, *(x for position in sorted(answers) for x in answers[position])]
         field = replace(field, trace=trace, inputs=inputs, batched=trace.batched)
-    jumps = None if jumps is None else to_tensor(jumps, "doses", y0.dtype, y0.device)
-    return Events(field, make_clock(timeline, events, knots), table, jumps, rates is not None)
+    return Events(field, replace(make_schedule(timeline, events, knots), **arrays))
 
 
 def _check_size(rows: int, events: int, width: int) -> None:
@@ -176,8 +176,8 @@ def _check_size(rows: int, events: int, width: int) -> None:
         )
 
 
-def _bounds(timeline: Timeline, events: Sequence[Times], knots: Knots, eps: float) -> Array:
-    """For each segment: the earliest and the latest time that f may see, and its number."""
+def _windows(timeline: Timeline, events: Sequence[Times], knots: Knots, eps: float) -> tuple[Array, Array]:
+    """For each segment: the earliest and the latest time that f may see."""
     rows, segments = len(knots.ranks), knots.segments
     row, event = np.nonzero(knots.inside)
     direction = np.broadcast_to(timeline.direction, (rows, 1))
@@ -188,8 +188,7 @@ def _bounds(timeline: Timeline, events: Sequence[Times], knots: Knots, eps: floa
     np.minimum.at(before, (row, rank), times - margin)
     after[:, :1] = np.maximum(after[:, :1], timeline.origin * direction)
     before = np.minimum(before, timeline.ends * direction)
-    earliest, latest = np.where(direction > 0, after, -before[:, 1:]), np.where(direction > 0, before[:, 1:], -after)
-    return np.stack([earliest, latest, np.broadcast_to(np.arange(segments), after.shape)], axis=2)
+    return np.where(direction > 0, after, -before[:, 1:]), np.where(direction > 0, before[:, 1:], -after)
 
 
 def _signal_columns(

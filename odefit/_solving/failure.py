@@ -5,17 +5,13 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from .._eager.evaluation import evaluator_for
-from .._eager.stepper import Move, Stepper
+from .._eager.stepper import Stepper, StepPlan
 from .._eager.system import moved
 from .._errors import SolveError
 from .._ode.controller import Progress, Status
 from .._ode.gradient_control import pattern
-from .._task import DIRECTION, ORIGIN, Outcome, Task
-from .._tracing.operations import describe
+from .._ode.task import Outcome, Task
 from .clock import Array
-
-_ROOTS_AND_LOGS = frozenset({"sqrt", "rsqrt", "pow", "log", "log2", "log10", "xlogy"})
 
 
 class _Scene(NamedTuple):
@@ -28,11 +24,11 @@ class _Scene(NamedTuple):
 
 
 def _revisit(task: Task, outcome: Outcome, member: int, at: Progress) -> _Scene:
-    stepper, time = Stepper(task, evaluator_for(task)), np.array([at.time])
-    move = Move(np.array([member]), time, time, np.array([int(at.segment)]), np.array([at.entering > 0]), time < 0)
+    stepper, time = Stepper(task, task.evaluator()), np.array([at.time])
+    plan = StepPlan(np.array([member]), time, time, np.array([int(at.segment)]), np.array([at.entering > 0]), time < 0)
     with torch.no_grad(), stepper.evaluator.again():
         end = torch.as_tensor(outcome.ends[member], device=task.y0.device)
-        system, t, _, y, (direction, *_) = stepper.start(move, task.tensors, end[None] if stepper.many else end)
+        system, t, _, y, (direction, *_) = stepper.start(plan, task.tensors, end[None] if stepper.ensemble else end)
         slope, eigenvalue = system(t, y), y.new_zeros(())
         scale = torch.finfo(y.dtype).eps ** 0.5 * (y.abs() + moved(torch.from_numpy(task.tolerances.floor), y))
         change, growths = moved(torch.from_numpy(pattern(task.size)), y), []
@@ -46,12 +42,12 @@ def _revisit(task: Task, outcome: Outcome, member: int, at: Progress) -> _Scene:
 
 
 def _name(task: Task, component: int) -> str:
-    return f"y{[int(i) for i in np.unravel_index(component, task.field.shape)] or ''}"
+    return f"y{[int(i) for i in np.unravel_index(component, task.model.shape)] or ''}"
 
 
 def explain(task: Task, outcome: Outcome, member: int) -> SolveError:
     at = Progress._make(float(column[member]) for column in outcome.progress)
-    origin, direction = task.clock.detach()[member % len(task.clock), [ORIGIN, DIRECTION]].tolist()
+    origin, direction = (x[member % len(x)].item() for x in (task.schedule.origin, task.schedule.direction))
     time = origin + direction * at.time
     with np.errstate(all="ignore"):
         reason, text = _diagnose(task, at, _revisit(task, outcome, member, at), f"t={time:.9g}")
@@ -106,10 +102,9 @@ def _diagnose(task: Task, at: Progress, scene: _Scene, when: str) -> tuple[str, 
 
 
 def _domain_hint(task: Task, first: Array, y: Array) -> str:
-    names = {describe(call[0]).name for call in task.field.recorder.calls}
     vanished = np.abs(y) <= 1e-6 * np.abs(first) + 100 * task.tolerances.atol
     vanished |= (y < 0) & (first >= 0)
-    if names & _ROOTS_AND_LOGS and vanished.any():
+    if task.model.has_roots() and vanished.any():
         component = int((vanished * (1 + np.abs(first))).argmax())
         return (
             f"{_name(task, component)} has reached zero ({y[component]:.3g}), and f takes a root, a fractional power "

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from .._eager.run import EagerRun
 from .._errors import warn
-from .._task import DIRECTION, FIRST_KNOT, ORIGIN, Task
+from .._ode.task import Task
 from .._tracing.field import Field, make_trace
 from .._tracing.operations import describe
 from .._tracing.switches import find_switches, jumps, side_of
@@ -34,7 +34,7 @@ from .._tracing.trace import (
     fill,
     operand_slots,
 )
-from . import routing
+from . import running
 from .state import Start
 
 _POINTS, _MEMBERS, _CROSSINGS, _BISECTIONS = 1024, 128, 3, 14
@@ -79,7 +79,7 @@ def _moving_switches(field: Field, trace: Trace) -> list[int]:
     return [i for i in unknown if any(depends[x] & (STATE | GRADIENT) for x in operand_slots(trace.calls[i]))]
 
 
-def warn_of_missed_jumps(start: Start, task: Task, plan: routing.Plan) -> None:
+def warn_of_missed_jumps(start: Start, task: Task, plan: running.Plan) -> None:
     field = start.field
     positions = _moving_switches(field, field.trace or make_trace(field.recorder, None))
     if not positions:
@@ -98,32 +98,30 @@ def warn_of_missed_jumps(start: Start, task: Task, plan: routing.Plan) -> None:
         )
 
 
-def _paths(task: Task, plan: routing.Plan) -> Iterator[tuple[int, Tensor]]:
+def _paths(task: Task, plan: running.Plan) -> Iterator[tuple[int, Tensor]]:
     """Solve some members again, for rows (t, y) at irregular times that no period of f can hide between."""
     members = torch.linspace(0, (task.members or 1) - 1, min(task.members or 1, _MEMBERS), device="cpu").round().long()
-    count = min(_POINTS if task.field.trace else _POINTS // 16, _MOST_ELEMENTS // (task.size * len(members)))
+    count = min(_POINTS if not task.model.opaque else _POINTS // 16, _MOST_ELEMENTS // (task.size * len(members)))
     task = task.select(members) if task.members else task
-    clock = task.clock.detach()
+    schedule = task.schedule
     # Things happen soon after a dose, so the times crowd at the start of each segment.
-    knots = clock[:, FIRST_KNOT : -task.outputs]
+    knots = schedule.breakpoints.detach()
     fractions = torch.linspace(0, 1, max(count // (knots.shape[1] - 1), 2), dtype=torch.float64, device="cpu") ** 2.1
     distances = torch.minimum(knots[:, :-1, None] + knots.diff()[..., None] * fractions, knots[:, 1:, None]).flatten(1)
-    count = distances.shape[1]
-    clock = torch.cat([clock[:, : -task.outputs], distances], dim=1)
-    task = replace(task, clock=clock, outputs=count, differentiated=False)
-    if task.field.trace is None:
+    task = replace(task, schedule=replace(schedule, outputs=distances), differentiated=False, derived={})
+    if task.model.opaque:
         run = EagerRun(task)
         with run.stepper.evaluator.again():
             ys = run.forward(keep=False).ys
     else:
-        ys = routing.run(task, plan)[0].ys
-    times = (clock[:, ORIGIN, None] + clock[:, DIRECTION, None] * distances).expand(len(members), -1)
+        ys = running.run(task, plan)[0].ys
+    times = (schedule.origin[:, None] + schedule.direction[:, None] * distances).expand(len(members), -1)
     paths = torch.cat([times[..., None], ys.reshape(*times.shape, -1).cpu().double()], dim=2)
     for member, path in zip(members.tolist(), paths, strict=True):
         yield member, path[path.isfinite().all(dim=1)]
 
 
-def _find_jumps(start: Start, task: Task, plan: routing.Plan, positions: list[int]) -> Iterator[Site]:
+def _find_jumps(start: Start, task: Task, plan: running.Plan, positions: list[int]) -> Iterator[Site]:
     field, budget = start.field, 4 * _CROSSINGS * len(positions)
     for member, path in _paths(task, plan):
         if budget <= 0:

@@ -8,14 +8,16 @@ import torch
 from torch import Tensor
 
 from .._inputs import Batched, Dose
-from .._task import Task
+from .._ode.task import Task
 from .._tracing.field import Field, needed_flags, refuse_cuts
+from .._tracing.model import TracedModel
 from .._tracing.trace import T_SLOT, Call, operand_slots, slots_in
 from . import routing
 from .accuracy import check_accuracy
 from .clock import Timeline, read_timeline
 from .event_memory import events_for
 from .options import Options
+from .running import Plan
 from .state import Builder, Start, record_field
 
 
@@ -62,7 +64,7 @@ class Prepared(NamedTuple):
     start: Start
     timeline: Timeline
     task: Task
-    plan: routing.Plan
+    plan: Plan
     doubts: list[str]  # to warn of
 
 
@@ -95,13 +97,13 @@ def prepare(request: Request, options: Options, member: int | None) -> Prepared 
     if y0.dtype is torch.float32:
         doubts = doubts + _check_time_resolution(events.field, timeline)
     task = Task(
-        events.field, y0, isinstance(request.y0, Batched), events.clock, timeline.outputs.shape[1], events.table,
-        events.jumps, events.infused, members, options.method, tolerances, limits, options.checkpoints,
+        TracedModel(events.field), y0, isinstance(request.y0, Batched), events.schedule, members, options.method,
+        tolerances, limits, options.checkpoints,
     )  # fmt: skip
     if torch.is_grad_enabled():
         task.differentiated = task.needs_gradient
         refuse_cuts(field.recorder.cuts, needed_flags(task.differentiated, timeline.needs_gradient))
-    return Prepared(start, timeline, task, routing.choose(task, options), doubts)
+    return Prepared(start, timeline, task, routing.choose(task, events.field, options), doubts)
 
 
 def _check_time_resolution(field: Field, timeline: Timeline) -> list[str]:

@@ -5,7 +5,6 @@ indexing, reshaping and joining run on those mirrors, so views and writes in pla
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -14,6 +13,7 @@ from torch import Tensor
 
 from .._ir import graph as g
 from .._ir.graph import F32, F64, Node
+from .._ode.model import Graph
 from .arrays import Array, Elements
 from .operations import CASTS, LIKE, Kind, describe
 from .rules import ARRAY_RULES, ELEMENTWISE_RULES, TRUTH_VALUED, extreme_along
@@ -30,19 +30,7 @@ class Unsupported(Exception):
         self.position = position
 
 
-@dataclass
-class Lowered:
-    """The graph of f, and its leaves."""
-
-    slope: Node
-    t: Node
-    y: Node
-    row: Node
-    inputs: list[Node]
-    numbers: Node
-
-
-def lower(trace: Trace) -> Lowered:
+def lower(trace: Trace) -> Graph:
     lowering = _Lowering(trace)
     for position, call in enumerate(trace.calls):
         try:
@@ -53,9 +41,7 @@ def lower(trace: Trace) -> Lowered:
     slope = lowering.elements.node(lowering.stacked(fill(trace.result, lowering.values)))
     leaves = lowering.leaves
     row = g.leaf(1, slope.dtype) if trace.row is None else leaves[trace.row]
-    return Lowered(
-        slope, leaves[T_SLOT], leaves[Y_SLOT], row, [leaves[slot] for slot in trace.inputs], lowering.numbers
-    )
+    return Graph(slope, leaves[T_SLOT], leaves[Y_SLOT], row, [leaves[slot] for slot in trace.inputs], lowering.numbers)
 
 
 class _Lowering:

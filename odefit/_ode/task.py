@@ -1,30 +1,48 @@
 """A checked initial value problem, in the form that both engines take, and what they hand back."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ._ode.controller import Limits, Progress, Status
-from ._ode.tableaus import Method
-from ._tracing.field import Field
+from .controller import Limits, Progress, Status
+from .model import Evaluator, Model, Usage
+from .schedule import Schedule
+from .tableaus import Method
 
-# Columns of the clock. After these come the knots from 0 to the horizon, then the sorted output times.
-# Knots and outputs are distances from the origin, t0.
-# END is the last output time itself, past which rounding must not carry f.
-ORIGIN, DIRECTION, END, LAST_SEGMENT, FIRST_KNOT = range(5)
-# Columns of the event table: the times between which f is evaluated, and the segment's own number. After these come
-# the coefficients of signals, then the infusion rates, if there are any.
-EARLIEST, LATEST, POSITION = range(3)
-FIRST_INPUT = 4  # the position of the field's first input in `Task.tensors`
+T = TypeVar("T")
+
 # The columns of a report that count accepted steps, rejected steps and evaluations.
 COUNTS = slice(Progress._fields.index("steps"), Progress._fields.index("evaluations") + 1)
 # The memory that stored steps may take before an adjoint turns to checkpoints by itself.
 STORAGE_BYTES = 256 * 2**20
+
+
+class Sources(NamedTuple, Generic[T]):
+    """Names the entries of a list that runs parallel to `Task.tensors`."""
+
+    y0: T
+    origin: T
+    breakpoints: T
+    outputs: T
+    impulses: T
+    infusions: T
+    piecewise: T
+    inputs: Sequence[T]
+
+
+FIRST_INPUT = len(Sources._fields) - 1
+
+
+def named(entries: Sequence[T]) -> Sources[T]:
+    return Sources._make([*entries[:FIRST_INPUT], entries[FIRST_INPUT:]])
+
+
+POSITION = named(range(FIRST_INPUT))
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,41 +58,51 @@ class Tolerances:
 
 @dataclass(slots=True)
 class Task:
-    """`y0`, `clock`, `table` and `jumps` each hold one row, or one for each member."""
-
-    field: Field
+    model: Model
     y0: Tensor  # the state's shape, after a first axis of members if `y0_batched`
     y0_batched: bool
-    clock: Tensor  # (rows, columns), float64, on the CPU
-    outputs: int
-    table: Tensor | None  # (rows, segments, columns)
-    jumps: Tensor | None  # (rows, segments, state size): what is added to the state as each segment begins
-    infused: bool  # whether the table ends with infusion rates
+    schedule: Schedule
     members: int | None
     method: Method
     tolerances: Tolerances
     limits: Limits
     checkpoints: int | None = None
     differentiated: bool = False  # whether a gradient may be asked for
+    # What an engine derives from all but the values. The tasks of one prepared solve share it.
+    derived: dict[Hashable, Any] = field(default_factory=dict)
 
     @property
     def size(self) -> int:
-        return self.field.shape.numel()
+        return self.model.shape.numel()
+
+    @property
+    def outputs(self) -> int:
+        return self.schedule.outputs.shape[1]
 
     @property
     def tensors(self) -> list[Tensor | None]:
-        """Everything that a gradient can reach, in the order of a run's derivatives."""
-        return [self.y0, self.clock, self.table, self.jumps, *self.field.inputs]
+        """Everything that a gradient can reach, in the order of `Sources`."""
+        at = self.schedule
+        return [
+            self.y0,
+            at.origin,
+            at.breakpoints,
+            at.outputs,
+            at.impulses,
+            at.infusions,
+            at.piecewise,
+            *self.model.inputs,
+        ]
 
     @property
     def batched(self) -> list[bool]:
         """Which of `tensors` have a first axis of members."""
-        rows = [x is not None and len(x) > 1 for x in (self.clock, self.table, self.jumps)]
-        return [self.y0_batched, *rows, *self.field.batched]
+        rows = [x is not None and len(x) > 1 for x in self.tensors[1:FIRST_INPUT]]
+        return [self.y0_batched, *rows, *self.model.batched]
 
     @property
     def output_shape(self) -> tuple[int, ...]:
-        return (*(() if self.members is None else (self.members,)), self.outputs, *self.field.shape)
+        return (*(() if self.members is None else (self.members,)), self.outputs, *self.model.shape)
 
     @property
     def needs_gradient(self) -> bool:
@@ -84,19 +112,15 @@ class Task:
     def shadowed(self) -> bool:
         return self.differentiated and self.method.adaptive
 
-    @property
-    def reseeds(self) -> bool:
-        """Whether the shadow starts afresh in every segment, because a gradient may enter at any knot."""
-        return any(x is not None and x.requires_grad for x in (self.table, self.jumps))
+    def evaluator(self) -> Evaluator:
+        timed = self.schedule.times_need_gradient
+        return self.model.evaluator(Usage(self.y0.device, self.members is not None, self.needs_gradient, timed))
 
     def select(self, members: Tensor) -> "Task":
         """The same task for some of the members."""
-        y0, clock, table, jumps = (
-            x[members.to(x.device)] if x is not None and varies else x
-            for x, varies in zip(self.tensors[:FIRST_INPUT], self.batched, strict=False)
-        )
-        parts: dict[str, Any] = {"y0": y0, "clock": clock, "table": table, "jumps": jumps}
-        return replace(self, field=self.field.select(members), members=len(members), **parts)
+        y0 = self.y0[members.to(self.y0.device)] if self.y0_batched else self.y0
+        model, schedule = self.model.select(members), self.schedule.select(members)
+        return replace(self, model=model, y0=y0, schedule=schedule, members=len(members), derived={})
 
 
 class Outcome(NamedTuple):

@@ -1,0 +1,153 @@
+"""A model's graph, prepared for the kernels' steps."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from .._ir import graph as g
+from .._ir.derivatives import active_nodes, forward_function
+from .._ir.graph import F64, Function, Node
+from .._ode.model import Graph
+from .._ode.steps import mean_slope
+from .._ode.tableaus import Method
+from .linear_solver import storage
+
+
+class Variant(NamedTuple):
+    """What a kernel is specialised to, apart from the graph."""
+
+    method: Method
+    lanes: int
+    batched: tuple[bool, ...]  # which inputs vary by member
+    # Which arrays the schedule has:
+    impulses: bool
+    infusions: bool
+    piecewise: bool
+
+
+def _split(whole: Node, parts: Sequence[Node]) -> dict[Node, Node]:
+    pieces, start = {}, 0
+    for part in parts:
+        pieces[part], start = whole[start : start + part.size], start + part.size
+    return pieces
+
+
+class HoistedRhs:
+    """The right-hand side in two parts: `prepare` runs once a solve on the inputs, and `rhs` at every stage of a step.
+
+    Both keep the values that derivatives are taken with respect to (*active*) apart from the rest (*passive*).
+    """
+
+    def __init__(self, graph: Graph, needs: Sequence[bool]) -> None:
+        dtype, present = graph.y.dtype, [i for i, x in enumerate(graph.inputs) if x.size]
+        self.active = [i for i in present if needs[i]]
+        self.passive = [i for i in present if not needs[i]]
+        raw = [[graph.inputs[i] for i in self.active], [*(graph.inputs[i] for i in self.passive), graph.numbers]]
+        derived = _loop_invariants(graph, raw[0])
+        packed = [g.leaf(g.concatenate(group, dtype).size, dtype) for group in raw]
+        outputs = [g.concatenate(group, dtype) for group in derived]
+        self.prepare = Function(packed, g.substitute(outputs, _split(packed[0], raw[0]) | _split(packed[1], raw[1])))
+
+        time, (active, passive) = g.leaf(1, F64), (g.leaf(x.size, dtype) for x in outputs)
+        given = _split(active, derived[0]) | _split(passive, derived[1]) | {graph.t: g.cast(time, dtype)}
+        self.rhs = Function([time, graph.y, active, passive, graph.piecewise], g.substitute([graph.rhs], given))
+
+    def inlined_prepare(self, inputs: Sequence[Node]) -> Node:
+        """The active prepared values, as an expression that can be differentiated."""
+        return g.substitute(self.prepare.outputs, dict(zip(self.prepare.inputs, inputs, strict=True)))[0]
+
+
+def _loop_invariants(graph: Graph, active_inputs: Sequence[Node]) -> tuple[list[Node], list[Node]]:
+    """The active and the passive values that the right-hand side needs and that stay the same throughout a solve."""
+    order = g.topological([graph.rhs])
+    varying, given = {graph.t, graph.y, graph.piecewise}, {*graph.inputs, graph.numbers}
+    for node in order:
+        for group in (varying, given):
+            if not group.isdisjoint(node.args):
+                group.add(node)
+    used = [arg for node in order if node in varying for arg in node.args] + [graph.rhs]
+    fixed = [node for node in dict.fromkeys(used) if node in given and node not in varying]
+    active = active_nodes(order, active_inputs)
+    return [node for node in fixed if node in active], [node for node in fixed if node not in active]
+
+
+@dataclass
+class GraphSystem:
+    """The `System` of the native engine, for given prepared values on one segment."""
+
+    rhs: Function
+    active: Node
+    passive: Node
+    piecewise: Node
+    earliest: Node
+    latest: Node
+    infusions: Node | None = None
+
+    @property
+    def values(self) -> list[Node]:
+        """The fields after `rhs`."""
+        present = [] if self.infusions is None else [self.infusions]
+        return [self.active, self.passive, self.piecewise, self.earliest, self.latest, *present]
+
+    def _arguments(self, t: Node, y: Node) -> tuple[Node, ...]:
+        held = g.apply("surrogate", g.minimum(g.maximum(t, self.earliest), self.latest), t)  # moves by ulps at most
+        return held, y, self.active, self.passive, self.piecewise
+
+    def _infused(self, dydt: Node) -> Node:
+        return dydt if self.infusions is None else dydt + self.infusions
+
+    def __call__(self, t: Node, y: Node) -> Node:
+        return self._infused(self.rhs(*self._arguments(t, y))[0])
+
+    def called(self, t: Node, y: Node) -> Node:
+        """dy/dt without a copy of its code, for the places where speed does not matter."""
+        return self._infused(self.rhs.call(*self._arguments(t, y))[0])
+
+    def blend(self, weights: Sequence[float], vectors: Sequence[Node], scale: Node | None = None) -> Node:
+        (weight, vector), *rest = [(w, v) for w, v in zip(weights, vectors, strict=True) if w]
+        total = weight * vector
+        for weight, vector in rest:
+            total = g.apply("fma", weight, vector, total)
+        return total if scale is None else scale * total
+
+    def linearise(self, t: Node, y: Node, shift: Node) -> tuple[Node, Node, Callable[[Node], Node]]:
+        n, point = y.size, self._arguments(t, y)
+        by_time = forward_function(self.rhs, (True, False, False, False, False))
+        by_state = forward_function(self.rhs, (False, True, False, False, False))
+        column = g.trace(lambda scale, *args: [args[-1] - scale * by_state(*args)[0]], shift, *point, y)
+        factors = Node("factor", (shift, *point), storage(n), y.dtype, column)
+
+        def solve(right: Node) -> Node:
+            # x = right + shift * J x. Differentiating that at a fixed x needs no derivative of the factors.
+            value = Node("solve", (factors, g.detach(right)), n, y.dtype, False)
+            implicit = right + shift * by_state.call(*point, value)[0]
+            return g.apply("surrogate", value, Node("solve", (factors, implicit), n, y.dtype, False))
+
+        return self(t, y), by_time(*point, g.const(1.0, F64))[0], solve
+
+
+class Interval(NamedTuple):
+    """A step's place in time. `start` and `stop` are distances from the origin."""
+
+    origin: Node
+    direction: Node
+    start: Node
+    stop: Node
+
+    @property
+    def t(self) -> Node:
+        return self.origin + self.direction * self.start
+
+    @property
+    def h(self) -> Node:
+        return self.direction * (self.stop - self.start)
+
+    @property
+    def inverse_step(self) -> Node:
+        return 1 / g.where(self.stop > self.start, self.stop - self.start, 1.0)
+
+    def interpolate(self, inverse_step: Node, time: Node, y: Node, coefficients: Sequence[Node]) -> Node:
+        """The dense output. `inverse_step` is best found once for all outputs of a step."""
+        elapsed = time - self.start
+        slope = mean_slope(elapsed * inverse_step, coefficients[0], coefficients[1:])
+        return g.apply("fma", self.direction * elapsed, slope, y)
