@@ -26,6 +26,13 @@ def unique_name(name: str, is_taken: Callable[[str], bool]) -> str:
     return name if not is_taken(name) else next(x for n in count(2) if not is_taken(x := f"{name} ({n})"))
 
 
+def abridged(rows: Sequence[tuple[str, ...]], limit: int = 60) -> list[tuple[str, ...]]:
+    """At most `limit` rows, and one that counts the rest."""
+    if len(rows) <= limit:
+        return list(rows)
+    return [*rows[:limit], ("...", f"and {len(rows) - limit} more", *[""] * (len(rows[0]) - 2))]
+
+
 def text_table(rows: Rows, indent: str = "") -> str:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = ("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)) for row in rows)

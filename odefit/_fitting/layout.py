@@ -114,7 +114,7 @@ class ParameterLayout:
         values = torch.where(x == self._internal.lower, self._natural.lower, values)
         return torch.where(x == self._internal.upper, self._natural.upper, values)
 
-    def stretch(self, natural: Tensor) -> Tensor | None:
+    def chain_factor(self, natural: Tensor) -> Tensor | None:
         """The derivative of the natural values by the flat ones, or None where they are the same."""
         return None if self.logarithmic is None else torch.where(self.logarithmic, natural, 1.0)
 

@@ -131,11 +131,11 @@ class LossObjective(Objective):
         except SolveError as error:
             self._fail(error)
             return None
-        stretch = None if self.logarithmic is None else self.layout.stretch(natural)
+        chain_factor = None if self.logarithmic is None else self.layout.chain_factor(natural)
         if need == "residuals":
-            self._graph = vectors, inputs, stretch
-        if gradient is not None and stretch is not None:
-            gradient = gradient * stretch
+            self._graph = vectors, inputs, chain_factor
+        if gradient is not None and chain_factor is not None:
+            gradient = gradient * chain_factor
         if gradient is not None and self.box is not None:
             gradient = self.box.tame(x, gradient)
         if checks is not None and self.derivative_free:
@@ -232,11 +232,11 @@ class LossObjective(Objective):
     def _latest_jacobian(self, by_rows: bool) -> tuple[Tensor, Tensor]:
         if self._graph is None:
             raise RuntimeError("Only the latest point can be linearized, and only if its residuals were asked for.")
-        vectors, inputs, stretch = self._graph
+        vectors, inputs, chain_factor = self._graph
         residuals = vectors[0] if len(vectors) == 1 else torch.cat(vectors)
         check_size(residuals.shape[0], self.size, 'Use optimizer="lbfgs".')
         matrix = jacobian(self.layout, residuals, inputs, by_rows, self.budget.check_time)
-        return residuals, matrix if stretch is None else matrix * stretch
+        return residuals, matrix if chain_factor is None else matrix * chain_factor
 
     def _with_finite_slopes(self, x: Tensor, matrix: Tensor, box: Box) -> Tensor:
         """Replace each column that is infinite on a bound, as a root's is at zero, by the one just inside it."""

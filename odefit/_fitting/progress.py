@@ -2,6 +2,7 @@
 
 import sys
 import warnings
+from functools import cache
 from typing import Any
 
 from .callback import Callback, FitState
@@ -16,13 +17,18 @@ def is_interactive() -> bool:
     return in_notebook() or bool(getattr(sys.stderr, "isatty", bool)())
 
 
-def open_bar(**options: Any) -> Any:
-    """A tqdm bar on standard error, or a widget in a notebook that has them."""
+@cache  # the filters are shared by all threads, so they are changed only once
+def _bar_class() -> Any:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # tqdm's advice to install the widgets
         from tqdm.auto import tqdm
 
-    return tqdm(leave=False, dynamic_ncols=True, **options)
+    return tqdm
+
+
+def open_bar(**options: Any) -> Any:
+    """A tqdm bar on standard error, or a widget in a notebook that has them."""
+    return _bar_class()(leave=False, dynamic_ncols=True, **options)
 
 
 class ProgressBar(Callback):

@@ -10,7 +10,7 @@ from torch import Tensor
 from .._errors import warn
 from .backward import gradients
 from .layout import ParameterLayout
-from .residuals import FITTED_SIGMA, SIGMA_REMEDY, Residuals, Term
+from .residuals import FITTED_SIGMA, SIGMA_REMEDY, Residuals, ResidualTerm
 
 WORSE_THAN_MEAN = "The fit is worse than the data's own mean"
 # A mean fits the noise too. That lowers a sum of squares by one variance on average, and rarely by more than four.
@@ -35,8 +35,8 @@ class ResidualChecks:
 
     def __init__(self, layout: ParameterLayout) -> None:
         self._layout, self._warned = layout, False
-        self._first_terms: tuple[Term, ...] | None = None  # on the first batch of the first evaluation
-        self._latest_terms: tuple[Term, ...] = ()
+        self._first_terms: tuple[ResidualTerm, ...] | None = None  # on the first batch of the first evaluation
+        self._latest_terms: tuple[ResidualTerm, ...] = ()
         self._moments: list[tuple[int, Tensor]] = []  # of all the data, each with its term's place in the sum
         self._has_all_data = False
         self.begin(False)
@@ -101,7 +101,7 @@ def _equal(first: Tensor | None, second: Tensor | None) -> bool:
     return first is not None and second is not None and torch.equal(first.nan_to_num(), second.nan_to_num())
 
 
-def _moments(term: Term) -> Tensor:
+def _moments(term: ResidualTerm) -> Tensor:
     observed: Any = term.observed
     shape = (-1, observed.shape[-1] if observed.dim() > 1 else 1)
     variance = torch.ones_like(observed) if term.sigma is None else term.sigma.detach().square().expand_as(observed)

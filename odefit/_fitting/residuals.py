@@ -16,7 +16,7 @@ SIGMA_REMEDY = (
 )
 
 
-class Term(NamedTuple):
+class ResidualTerm(NamedTuple):
     """What one call of `Residuals` was given. A sum of them has several."""
 
     size: int
@@ -74,13 +74,13 @@ class Residuals:
             sigma = _noise_level(sigma, residuals, missing)
             residuals = residuals / sigma
         self.vector: Tensor = residuals.flatten()
-        self._terms: tuple[Term, ...] = (Term(residuals.numel(), missing, observed, sigma),)
+        self._terms: tuple[ResidualTerm, ...] = (ResidualTerm(residuals.numel(), missing, observed, sigma),)
 
     def __setstate__(self, state: tuple[None, dict[str, Any]]) -> None:
         slots = state[1]
         # Pickles from odefit 0.1 hold neither the data nor sigma.
         old = (
-            Term(size, missing, None, torch.ones(()) if given else None)
+            ResidualTerm(size, missing, None, torch.ones(()) if given else None)
             for size, missing, given in slots.get("_parts", ())
         )
         self.vector, self._terms = slots["vector"], slots.get("_terms", tuple(old))
@@ -124,7 +124,7 @@ def joined(several: Sequence[Residuals]) -> Residuals:
     return _assemble(vector, tuple(term for each in several for term in each._terms))
 
 
-def _assemble(vector: Tensor, terms: tuple[Term, ...]) -> Residuals:
+def _assemble(vector: Tensor, terms: tuple[ResidualTerm, ...]) -> Residuals:
     residuals = Residuals.__new__(Residuals)
     residuals.vector, residuals._terms = vector, terms
     return residuals

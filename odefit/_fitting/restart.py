@@ -1,4 +1,4 @@
-"""Fits that begin at a chosen point of the flat parameters."""
+"""What searches and inference share: points of the flat parameters, and inner fits that begin at them."""
 
 import copy
 from collections.abc import Callable
@@ -22,6 +22,7 @@ from .param import Param, is_param
 from .result import FitResult
 from .stages import OptimizerSpec, resolve_stages
 
+Array = NDArray[np.float64]
 SHARED_CHECKPOINT = "its fits would share the file. Save each result instead"
 
 
@@ -67,14 +68,24 @@ def as_argument(params: Any, detach: bool = False) -> Any:
     return layout.bind(layout.flatten([leaf.start for leaf in layout.free]), False)[0]
 
 
-def on_device(point: NDArray[np.float64], layout: ParameterLayout) -> Tensor:
+def host(values: Tensor) -> Array:
+    """A float64 copy."""
+    return np.array(values.detach().cpu().numpy(), dtype=np.float64)
+
+
+def on_device(point: Array, layout: ParameterLayout) -> Tensor:
     """A host array in the parameters' dtype and place. A device without float64 never sees it."""
     return torch.from_numpy(point).to(layout.dtype).to(layout.device)
 
 
-def flat_point(layout: ParameterLayout, values: dict[str, Tensor]) -> Tensor:
-    """The flat point at which the free leaves have these values, given by name."""
-    x = layout.flatten([values[leaf.name].to(leaf.start) for leaf in layout.free])
+def natural_point(layout: ParameterLayout, result: FitResult) -> Tensor:
+    """The result's values of the free leaves, flat and in natural units."""
+    return layout.flatten([result._values[leaf.name].to(leaf.start) for leaf in layout.free])
+
+
+def flat_point(layout: ParameterLayout, result: FitResult) -> Tensor:
+    """The same as an optimizer sees them."""
+    x = natural_point(layout, result)
     if layout.logarithmic is not None:
         x = x.log().where(layout.logarithmic, x)
     return x if layout.box is None else layout.box.clip(x)

@@ -14,6 +14,7 @@ from . import storage
 from .display import (
     Printable,
     Printout,
+    abridged,
     entry_name,
     new_axes,
     scale_loss_axis,
@@ -26,8 +27,7 @@ from .layout import ParameterLayout
 
 Row = tuple[float, float, int, float]
 COLUMNS = ("loss", "grad_norm", "evals", "elapsed")
-MAX_ROWS = 20
-MAX_ENTRIES = 10
+MAX_ROWS, MAX_ENTRIES = 20, 10  # that a result prints: tensors, and numbers of one tensor
 
 
 class History(dict[str, list[Any]]):
@@ -130,18 +130,16 @@ class FitResult(Printable):
         headline = f"{self.status}: loss {self.loss:.7g} ({self.optimizer}, {counts})"
         return Printout([headline, self.message], [("parameter", "value", ""), *self._rows()], [])
 
-    def _rows(self) -> list[tuple[str, str, str]]:
-        rows = []
-        for name, value in list(self._values.items())[:MAX_ROWS]:
+    def _rows(self) -> list[tuple[str, ...]]:
+        rows: list[tuple[str, ...]] = []
+        for name, value in self._values.items():
             if value.numel() > MAX_ENTRIES or not value.numel():
                 shown = f"tensor of shape {tuple(value.shape)}"
             else:
                 shown = ", ".join(f"{entry:.6g}" for entry in value.reshape(-1).tolist())
                 shown = f"[{shown}]" if value.dim() else shown
             rows.append((name, shown, "fixed" if name in self._fixed else self._bound_note(name)))
-        if len(self._values) > MAX_ROWS:
-            rows.append(("...", f"and {len(self._values) - MAX_ROWS} more", ""))
-        return rows
+        return abridged(rows, MAX_ROWS)
 
     def _bound_note(self, name: str) -> str:
         if name not in self._sides:

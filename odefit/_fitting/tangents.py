@@ -15,14 +15,14 @@ from .._sensitivities.attach import is_compiled_solve, push_forward
 from .._torch_internals import backward_node_class, may_have_hooks, node_outputs
 from .backward import gradients
 
-MAX_COLUMNS = 64
+MAX_COLUMNS = 64  # past any of these limits, backward passes give the same columns
 MAX_NODES = 100  # beyond these, autograd's engine is the faster
 MAX_ENTRIES = 2**20  # in the tangents of one tensor
 
 Forms = tuple[tuple[torch.Size, torch.dtype], ...]  # of each input
 
 
-class _Operation(NamedTuple):
+class _NodeOutput(NamedTuple):
     """One result of one node of the graph."""
 
     node: Any
@@ -39,7 +39,7 @@ class _Operation(NamedTuple):
         return [(tangents, part) for tangents, part in pairs if tangents is not None]
 
 
-class _Unsupported(Exception):
+class _UnknownGraph(Exception):
     """The graph is not one for this walk."""
 
 
@@ -61,12 +61,12 @@ def all_columns(
     seeds = _unit_seeds(forms) if directions is None else _seeds(forms, directions)
     try:
         with torch.no_grad():
-            return _Walk(inputs, seeds, pause).tangents((output.grad_fn, output.output_nr))
-    except (_Unsupported, AttributeError, IndexError, RuntimeError):  # torch promises little about calling its nodes
+            return _ForwardPass(inputs, seeds, pause).tangents((output.grad_fn, output.output_nr))
+    except (_UnknownGraph, AttributeError, IndexError, RuntimeError):  # torch promises little about calling its nodes
         return None
 
 
-class _Walk:
+class _ForwardPass:
     def __init__(self, inputs: Sequence[Tensor], seeds: Sequence[Tensor], pause: Callable[[], None]) -> None:
         self._seeds, self._columns = dict(zip(map(id, inputs), seeds, strict=True)), seeds[0].shape[0]
         self._pause, self._visits = pause, 0
@@ -87,16 +87,16 @@ class _Walk:
         rule = _RULES.get(type(node))
         self._visits += 1
         if (rule is None and not is_compiled_solve(node)) or self._visits > MAX_NODES:
-            raise _Unsupported
+            raise _UnknownGraph
         result = node_outputs(node)[output]
         shape, dtype = torch.Size(result.shape), result.dtype
         if shape.numel() * self._columns > MAX_ENTRIES or dtype not in (torch.float32, torch.float64):
-            raise _Unsupported
+            raise _UnknownGraph
         given = [self.tangents(edge) for edge in node.next_functions]
         if all(each is None for each in given):
             return None
         if rule is not None:
-            return rule(_Operation(node, output, shape, dtype, given))
+            return rule(_NodeOutput(node, output, shape, dtype, given))
         self._pause()
         return push_forward(node, given)
 
@@ -120,28 +120,28 @@ def _broadcast(tangents: Tensor, shape: torch.Size) -> Tensor:
     return tangents.view(columns, *[1] * (len(shape) - len(own)), *own).expand(columns, *shape)
 
 
-def _reshaped(operation: _Operation) -> Tensor:
+def _reshaped(operation: _NodeOutput) -> Tensor:
     """The entries keep their order."""
     tangents: Tensor = operation.given[0]
     return tangents.reshape(tangents.shape[0], *operation.shape)
 
 
-def _shifted(operation: _Operation) -> Tensor:
+def _shifted(operation: _NodeOutput) -> Tensor:
     """The first input, broadcast, plus or minus something that is most often data."""
     first, *others = operation.given
     return _broadcast(first, operation.shape) if all(each is None for each in others) else _elementwise(operation)
 
 
-def _elementwise(operation: _Operation) -> Tensor:
+def _elementwise(operation: _NodeOutput) -> Tensor:
     """Each entry depends on its own place in the inputs, so a cotangent of ones comes back as the slopes."""
     pairs = operation.pull_back(torch.ones(operation.shape, dtype=operation.dtype, device="cpu"))
     if any(slopes.shape != operation.shape for _, slopes in pairs):
-        raise _Unsupported
+        raise _UnknownGraph
     first, *others = (_broadcast(tangents, operation.shape) * slopes for tangents, slopes in pairs)
     return sum(others, first)
 
 
-def _routed(operation: _Operation) -> Tensor:
+def _routed(operation: _NodeOutput) -> Tensor:
     """Each entry of the inputs is added to at most one of the result, so numbering those tells it to which."""
     shape, dtype, count = operation.shape, operation.dtype, operation.shape.numel()
     pairs = operation.pull_back(torch.arange(1, count + 1, dtype=dtype, device="cpu").view(shape))
@@ -152,7 +152,7 @@ def _routed(operation: _Operation) -> Tensor:
     return total[:, 1:].reshape(columns, *shape)
 
 
-def _picked(operation: _Operation) -> Tensor:
+def _picked(operation: _NodeOutput) -> Tensor:
     """Each entry copies one of the input, and the transpose of the backward pass takes their numbers to it."""
     cotangent = torch.ones(operation.shape, dtype=operation.dtype, device="cpu", requires_grad=True)
     with torch.enable_grad():
@@ -160,12 +160,12 @@ def _picked(operation: _Operation) -> Tensor:
     numbers = torch.arange(pulled.numel(), dtype=pulled.dtype, device="cpu").view(pulled.shape)
     [sources] = gradients(pulled, [cotangent], numbers)
     if sources is None:
-        raise _Unsupported
+        raise _UnknownGraph
     return tangents.reshape(tangents.shape[0], -1)[:, sources.long()]
 
 
 # "Sum1" stands for autograd's node SumBackward1.
-_KINDS: dict[Callable[[_Operation], Tensor], str] = {
+_KINDS: dict[Callable[[_NodeOutput], Tensor], str] = {
     _reshaped: "View0 UnsafeView0 ReshapeAlias0 Squeeze0 Squeeze1 Squeeze2 Unsqueeze0 Clone0 Alias0 ToCopy0",
     _shifted: "Add0 Add1 Sub0 Sub1 Expand0",
     _elementwise: (

@@ -10,9 +10,10 @@ import torch
 from torch import Tensor
 
 from .._fitting.residuals import Residuals
+from .._fitting.restart import host
 from .._fitting.result import FitResult
-from .estimate import Estimate, check_level, check_minimum, distance_to_minimum, estimate
-from .fitted import Fitted, host
+from .error_analysis import ErrorAnalysis, analyse_errors, check_level, check_minimum, distance_to_minimum
+from .fitted import FittedLoss
 
 SAME_LOSS = 1e-4  # relative; two solves at the default tolerances agree better than this
 SAME_MINIMUM = 0.02  # standard errors
@@ -48,18 +49,18 @@ def prediction_band(
     With `sigma`, the weights of the residuals, they are for a new measurement and not for the curve.
     """
     check_level(level)
-    with Fitted(loss, result) as fitted:
+    with FittedLoss(loss, result) as fitted:
         with torch.no_grad():
             predicted = predict(fitted.argument(), times)
-        found = estimate(fitted, likelihood=False, warns=False)
+        found = analyse_errors(fitted, likelihood=False, warns=False)
         _check_same_loss(fitted, found)
         check_minimum(fitted, found)
         _, slopes = fitted.linearize(lambda p: Residuals(predict(p, times)))
-    errors, idle = found.errors(slopes), found.spectrum.idle
+    errors, insensitive = found.errors(slopes), found.information.insensitive
     # A parameter that the data do not feel can still move a prediction, such as one after the last measurement.
     effects = np.abs(slopes * fitted.center)
-    moved = effects[:, idle].sum(1) > fitted.eps**0.4 * (np.abs(host(predicted)).ravel() + effects.sum(1))
-    errors[moved | slopes[:, idle & (fitted.center == 0)].any(1)] = np.inf
+    moved = effects[:, insensitive].sum(1) > fitted.eps**0.4 * (np.abs(host(predicted)).ravel() + effects.sum(1))
+    errors[moved | slopes[:, insensitive & (fitted.center == 0)].any(1)] = np.inf
     errors = errors.reshape(predicted.shape)
     if sigma is not None:
         errors = np.hypot(errors, found.noise * host(sigma))
@@ -68,7 +69,7 @@ def prediction_band(
     return Band(times, predicted, predicted - width, predicted + width)
 
 
-def _check_same_loss(fitted: Fitted, found: Estimate) -> None:
+def _check_same_loss(fitted: FittedLoss, found: ErrorAnalysis) -> None:
     """Another loss implies another noise model, unless it has the same minimum, as a multiple of this one does."""
     reported = fitted.result.loss
     if math.isclose(found.loss, reported, rel_tol=SAME_LOSS):

@@ -1,7 +1,8 @@
 """Finds where a sum of squares has a minimum that its linear model lacks.
 
-The model `c**2` folds back at c = 0. If the data ask for a negative value there, the loss is at its minimum, while the
-vanishing column of the Jacobian promises a gain far away. A fold holds the parameters as a bound does.
+The model `c**2` is stationary at c = 0. If the data ask for a negative value there, the loss is at its minimum, while
+the vanishing column of the Jacobian predicts a decrease far away. Such a minimum constrains the parameters as a bound
+does.
 """
 
 from typing import Any
@@ -9,17 +10,18 @@ from typing import Any
 import numpy as np
 
 from .._fitting.residuals import Residuals
+from .._fitting.restart import Array
 from .._fitting.trials import call_loss
-from .fitted import Array, Fitted
+from .fitted import FittedLoss
 
-MAX_TRIALS = 60
+MAX_TRIALS = 60  # each a quarter as long as the last, which covers 36 orders of magnitude
 
 
-def find_fold(fitted: Fitted, step: Array, loss: float, variance: float) -> Array | None:
-    """The direction across the fold that blocks `step`, as a gradient; None if the loss falls along it.
+def find_degenerate_direction(fitted: FittedLoss, step: Array, loss: float, variance: float) -> Array | None:
+    """The normal of the degenerate minimum that blocks `step`, as a gradient; None if the loss falls along it.
 
     Args:
-        step: From the result, and short enough that the linear model's gain does not matter.
+        step: From the result, and short enough that the linear model's decrease does not matter.
         loss: The loss at the result.
         variance: The change of the loss that one standard error makes.
     """
@@ -29,12 +31,12 @@ def find_fold(fitted: Fitted, step: Array, loss: float, variance: float) -> Arra
             with np.errstate(over="ignore"):
                 rise = float(residuals @ residuals) - loss
             if rise <= variance:
-                return _bend(fitted, step) if rise > 0 else None
+                return _gradient_change(fitted, step) if rise > 0 else None
         step = step / 4
     return None
 
 
-def _bend(fitted: Fitted, step: Array) -> Array | None:
+def _gradient_change(fitted: FittedLoss, step: Array) -> Array | None:
     """The change of the gradient over `step`, if the slope at its end leads back."""
 
     def value(*arguments: Any) -> Any:

@@ -8,7 +8,6 @@ from typing import Any, Self
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from .._errors import FitError, OdefitError, SolveError, warn
@@ -19,16 +18,14 @@ from .._fitting.jacobian import check_size, jacobian
 from .._fitting.layout import ParameterLayout
 from .._fitting.param import Param
 from .._fitting.residuals import Residuals, joined
-from .._fitting.restart import flat_point, on_device
+from .._fitting.restart import Array, flat_point, host, natural_point, on_device
 from .._fitting.result import FitResult
 from .._fitting.trials import call_loss, describe_failure
 from .._randomness import Randomness
 from .._trees import leaves, map_leaves
 
-Array = NDArray[np.float64]
 
-
-class Fitted:
+class FittedLoss:
     """Evaluates a loss in natural units, on the host. As a context, it leaves Modules as it found them.
 
     Attributes:
@@ -48,8 +45,8 @@ class Fitted:
         self.loss, self.result, self.data = loss, result, data
         with torch.inference_mode(False):
             self.layout = layout = ParameterLayout(_restore(result))
-            self._natural = layout.flatten([result._values[leaf.name].to(leaf.start) for leaf in layout.free])
-            layout.start = flat_point(layout, result._values)
+            self._natural = natural_point(layout, result)
+            layout.start = flat_point(layout, result)
         lower, upper = map(host, layout.natural_bounds())
         logarithmic = np.repeat([leaf.spec.scale == "log" for leaf in layout.free], layout.sizes)
         self.entries = np.flatnonzero(lower < upper)
@@ -108,7 +105,7 @@ class Fitted:
             for batch in [()] if self._batches is None else self._batches.sweep():
                 yield call_loss(loss or self.loss, argument, *batch)[0]
 
-    def first_look(self) -> Residuals | float:
+    def evaluate(self) -> Residuals | float:
         """The loss at the result. Raises if there is none."""
         try:
             outputs = [
@@ -186,11 +183,6 @@ class Fitted:
             if np.isfinite(matrix).all():
                 break
         return host(vector), matrix
-
-
-def host(values: Tensor) -> Array:
-    """A float64 copy."""
-    return np.array(values.detach().cpu().numpy(), dtype=np.float64)
 
 
 def _restore(result: FitResult) -> Any:

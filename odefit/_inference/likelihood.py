@@ -1,4 +1,4 @@
-"""The spectrum of a negative log-likelihood, from differences of its gradient."""
+"""The information matrix of a negative log-likelihood, from differences of its gradient."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -9,15 +9,16 @@ from numpy.typing import NDArray
 
 from .._errors import FitError, SolveError
 from .._fitting.display import summarize
-from .fitted import Array, Fitted
-from .identifiability import AGREEMENT, Spectrum, assemble, probe_lengths, stencil
+from .._fitting.restart import Array
+from .fitted import FittedLoss
+from .identifiability import MAX_MISMATCH, Information, assemble, stencil, step_lengths
 from .tightening import tightened
 
-WEAK = 1e-2  # eigenvalues of the scaled Hessian below this are measured again, along the valley's floor
-SETTLING_STEPS = 8
+SMALL_EIGENVALUE = 1e-2  # eigenvalues of the scaled Hessian below this are measured again, along the valley's floor
+MAX_NEWTON_STEPS = 8
 
 
-def likelihood_spectrum(fitted: Fitted) -> Spectrum:
+def likelihood_information(fitted: FittedLoss) -> Information:
     loss: Callable[..., Any] | None = tightened(fitted.loss, 1e-3)  # differences magnify the solver's error
     try:
         gradient = fitted.gradient(fitted.center, loss)
@@ -27,35 +28,43 @@ def likelihood_spectrum(fitted: Fitted) -> Spectrum:
         raise FitError("The gradient is not finite at the result. Look for a root, power or log at zero in the loss.")
     columns, errors = zip(*(_column(fitted, loss, gradient, index) for index in range(len(gradient))), strict=True)
     hessian = np.array(columns)
-    idle = ~(np.array(errors) < 0.05)
+    insensitive = ~(np.array(errors) < 0.05)
     on_bound = (fitted.center == fitted.lower) | (fitted.center == fitted.upper)
-    spectrum = _Valley(fitted, loss, gradient, hessian, idle, on_bound).spectrum()
+    information = _ScaledHessian(fitted, loss, gradient, hessian, insensitive, on_bound).information()
     for held in (on_bound & (hessian.diagonal() < 0), on_bound):  # a minimum on a bound need not be convex across it
-        if spectrum.saddle and (held & ~idle).any():
-            idle = idle | held
-            spectrum = _Valley(fitted, loss, gradient, hessian, idle, on_bound).spectrum()
-    spectrum.held = np.flatnonzero(idle & on_bound & (gradient != 0)).tolist()
-    if spectrum.held:
-        names = summarize([fitted.names[index] for index in spectrum.held])
-        spectrum.notes.append(
+        if information.saddle and (held & ~insensitive).any():
+            insensitive = insensitive | held
+            information = _ScaledHessian(fitted, loss, gradient, hessian, insensitive, on_bound).information()
+    information.held = np.flatnonzero(insensitive & on_bound & (gradient != 0)).tolist()
+    if information.held:
+        names = summarize([fitted.names[index] for index in information.held])
+        information.notes.append(
             f"The loss does not curve up at the bound of {names}, which the other errors take as fixed."
         )
-    return spectrum
+    return information
 
 
-def _column(fitted: Fitted, loss: Callable[..., Any] | None, gradient: Array, index: int) -> tuple[Array, float]:
+def hessian_diagonal(fitted: FittedLoss, loss: Callable[..., Any]) -> Array:
+    """Zero where it cannot be had."""
+    if (gradient := fitted.gradient(fitted.center, loss)) is None:
+        return np.zeros_like(fitted.center)
+    return np.array([_column(fitted, loss, gradient, index)[0][index] for index in range(len(gradient))])
+
+
+def _column(fitted: FittedLoss, loss: Callable[..., Any] | None, gradient: Array, index: int) -> tuple[Array, float]:
     """A column of the Hessian at the step that suits it best, and the relative error of its diagonal entry."""
     axis = np.eye(1, len(gradient), index)[0]
-    best, least = np.zeros_like(gradient), np.inf
-    for count, length in enumerate(probe_lengths(fitted, axis, np.inf)):
+    best, least, failing = np.zeros_like(gradient), np.inf, np.inf
+    for count, length in enumerate(step_lengths(fitted, axis, np.inf)):
         if least < fitted.eps**0.4 or (least < 1e-3 and count >= 4):
             break
         # A step that the parameter's dtype holds exactly.
         length = abs(fitted.rounded(fitted.center + length * axis)[index] - fitted.center[index])
-        if not length or (points := stencil(fitted, length * axis)) is None:
+        if not 0 < length < failing or (points := stencil(fitted, length * axis)) is None:
             continue
         found = [fitted.gradient(fitted.center + multiple * length * axis, loss) for multiple, _ in points]
         if any(each is None for each in found):
+            failing = length
             continue
         slopes, multiples, weights = np.array(found), *np.array(points).T
         column = weights @ slopes / length
@@ -68,39 +77,42 @@ def _column(fitted: Fitted, loss: Callable[..., Any] | None, gradient: Array, in
     return best, least
 
 
-class _Valley:
+class _ScaledHessian:
     def __init__(
         self,
-        fitted: Fitted,
+        fitted: FittedLoss,
         loss: Callable[..., Any] | None,
         gradient: Array,
         hessian: Array,
-        idle: NDArray[np.bool_],
+        insensitive: NDArray[np.bool_],
         on_bound: NDArray[np.bool_],
     ) -> None:
-        self.fitted, self.loss, self.idle, self.gradient = fitted, loss, idle, gradient
+        self.fitted, self.loss, self.insensitive, self.gradient = fitted, loss, insensitive, gradient
         self.held = np.where(on_bound, gradient, 0.0)  # the bounds' share of the gradient
-        self.scale = np.where(idle, 1.0, np.sqrt(np.abs(hessian.diagonal())))
-        scaled = (hessian / self.scale / self.scale[:, None])[~idle][:, ~idle]
+        self.scale = np.where(insensitive, 1.0, np.sqrt(np.abs(hessian.diagonal())))
+        scaled = (hessian / self.scale / self.scale[:, None])[~insensitive][:, ~insensitive]
         self.values, vectors = np.linalg.eigh(0.5 * (scaled + scaled.T))
         self.axes = vectors.T
-        self.directions = np.zeros((len(self.values), len(idle)))
-        self.directions[:, ~idle] = self.axes / self.scale[~idle]
+        self.directions = np.zeros((len(self.values), len(insensitive)))
+        self.directions[:, ~insensitive] = self.axes / self.scale[~insensitive]
 
-    def spectrum(self) -> Spectrum:
-        values, real = self.values.copy(), np.ones(len(self.values), dtype=bool)
-        for k in np.flatnonzero(values < WEAK)[::-1]:
-            curvature = self._floor_curvature(k, real & (values > 3 * abs(values[k])))
-            real[k], values[k] = curvature is not None, curvature or values[k]
-        saddle = bool((real & (values < 0)).any())
-        real &= values > 0
-        strengths = np.sqrt(np.abs(values))
-        pull = -(self.directions @ (self.gradient - self.held)) / np.where(real, strengths, 1.0)
-        # An error e of the Hessian tilts a blind direction by e over the next eigenvalue, not over its root.
-        blur = np.maximum(np.abs(values), self.fitted.eps**0.6) / np.min(strengths[real], initial=1.0)
-        strengths = np.where(real, strengths, blur)
+    def information(self) -> Information:
+        values, significant = self.values.copy(), np.ones(len(self.values), dtype=bool)
+        for k in np.flatnonzero(values < SMALL_EIGENVALUE)[::-1]:
+            curvature = self._floor_curvature(k, significant & (values > 3 * abs(values[k])))
+            significant[k], values[k] = curvature is not None, curvature or values[k]
+        saddle = bool((significant & (values < 0)).any())
+        significant &= values > 0
+        singular_values = np.sqrt(np.abs(values))
+        newton_step = -(self.directions @ (self.gradient - self.held)) / np.where(significant, singular_values, 1.0)
+        # An error e of the Hessian tilts a null direction by e over the next eigenvalue, not over its root.
+        blur = np.maximum(np.abs(values), self.fitted.eps**0.6) / np.min(singular_values[significant], initial=1.0)
+        singular_values = np.where(significant, singular_values, blur)
         return replace(
-            assemble(self.scale, self.idle, self.axes, strengths, real, pull, self.fitted.eps), saddle=saddle
+            assemble(
+                self.scale, self.insensitive, self.axes, singular_values, significant, newton_step, self.fitted.eps
+            ),
+            saddle=saddle,
         )
 
     def _floor_curvature(self, k: int, stronger: NDArray[np.bool_]) -> float | None:
@@ -114,7 +126,7 @@ class _Valley:
             return None
         direction = np.where(np.abs(direction * self.scale) > 1e-3 * abs(value), direction, 0.0)
         tried = False
-        for length in probe_lengths(fitted, direction, 1 / np.sqrt(abs(value))):
+        for length in step_lengths(fitted, direction, 1 / np.sqrt(abs(value))):
             if (points := stencil(fitted, length * direction)) is None:
                 continue
             slopes = [self._settled_slope(multiple * length * direction, k, stronger, length) for multiple, _ in points]
@@ -123,13 +135,13 @@ class _Valley:
             tried, (multiples, weights) = True, np.array(points).T
             line = np.polyfit(multiples, np.array(slopes), 1)
             scatter = np.abs(np.polyval(line, multiples) - np.array(slopes)).max()
-            if abs(line[0] / length - value) + 4 * scatter / length <= AGREEMENT * abs(value):
+            if abs(line[0] / length - value) + 4 * scatter / length <= MAX_MISMATCH * abs(value):
                 return float(weights @ np.array(slopes) / length if scatter < 1e-4 * abs(line[0]) else value)
         return None if tried or abs(value) < fitted.eps**0.25 else float(value)
 
     def _settled_slope(self, step: Array, k: int, stronger: NDArray[np.bool_], length: float) -> float | None:
         point, previous = self.fitted.center + step, np.inf
-        for _ in range(SETTLING_STEPS):
+        for _ in range(MAX_NEWTON_STEPS):
             gradient = self.fitted.gradient(point, self.loss)
             if gradient is None:
                 return None

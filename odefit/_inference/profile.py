@@ -13,17 +13,19 @@ from .._errors import FitError, warn
 from .._fitting.callback import FitState
 from .._fitting.display import new_axes, set_labels, summarize
 from .._fitting.objective import LossObjective
-from .._fitting.restart import box_of, flat_point, inner_fit, on_device, pinned
+from .._fitting.restart import Array, box_of, flat_point, host, inner_fit, on_device, pinned
 from .._fitting.result import FitResult
 from ..optimizers._optimizer import Status
-from .estimate import Estimate, check_level, estimate
-from .fitted import Array, Fitted, host
+from .error_analysis import ErrorAnalysis, analyse_errors, check_level
+from .fitted import FittedLoss
+from .identifiability import ANY_SIZE
 from .uncertainty import to_precision
 
 REACH = 1e6  # a profile that is still low this many times the value away, or at this ratio, is open
 MAX_FITS = 120  # on each side
 STRIDE = 0.25  # the rise from one point to the next that is aimed at, as a share of the threshold's root
-ITERATIONS = 300
+ITERATIONS = 300  # for each refit
+SECANT_STEPS, BISECTION_STEPS = 6, 24  # to find an end; the second kind serves where the profile is far from a parabola
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -109,59 +111,83 @@ def profile(
         >>> lower, upper = odefit.profile(problem, result, "rate").interval
     """
     check_level(level)
-    with Fitted(loss, result, data) as fitted:
+    with FittedLoss(loss, result, data) as fitted:
         if name not in fitted.names:
             cause = "was fixed" if name in result._fixed else "is not one fitted number"
             raise ValueError(f"{name!r} {cause}. Choose among {summarize(list(map(repr, fitted.names)), 20)}.")
-        walk = _Walk(fitted, estimate(fitted, likelihood), fitted.names.index(name), level)
-        (lower, open_below), (upper, open_above) = walk.side(-1), walk.side(1)
-    points = sorted({walk.natural(each.position): each.loss for each in walk.points}.items())
+        tracer = _ProfileTracer(fitted, analyse_errors(fitted, likelihood), fitted.names.index(name), level)
+        (lower, open_below), (upper, open_above) = tracer.side(-1), tracer.side(1)
+    points = sorted({tracer.natural(each.position): each.loss for each in tracer.points}.items())
     values, losses = torch.tensor(points, dtype=torch.float64, device="cpu").T
-    if losses.min() < walk.origin.loss - 0.05 * walk.allowance:
-        walk.notes.append(
+    if losses.min() < tracer.origin.loss - 0.05 * tracer.threshold_rise:
+        tracer.notes.append(
             f"The loss is {losses.min():.7g} at {name} = {values[losses.argmin()]:.6g}, below the fit's "
-            f"{walk.origin.loss:.7g}. The fit is not the best minimum, so this interval does not hold: fit from there."
+            f"{tracer.origin.loss:.7g}. The fit is not the best minimum, so this interval does not hold: "
+            "fit from there."
         )
-        warn(walk.notes[-1])
-    center = float(fitted.center[walk.index]), walk.origin.loss
-    threshold = walk.origin.loss + walk.allowance
+        warn(tracer.notes[-1])
+    center = float(fitted.center[tracer.index]), tracer.origin.loss
+    threshold = tracer.origin.loss + tracer.threshold_rise
     ends = (lower, upper), (open_below, open_above)
-    return Profile(name, values, losses, *ends, threshold, level, center, walk.logarithmic, walk.notes)
+    return Profile(name, values, losses, *ends, threshold, level, center, tracer.logarithmic, tracer.notes)
 
 
-class _Point(NamedTuple):
+class _ProfilePoint(NamedTuple):
     position: float  # of the profiled entry, on its own scale
     loss: float
     x: Array  # the flat parameters
     settled: bool = True  # whether the fit of the others came to an end of its own
 
 
-class _Walk:
-    def __init__(self, fitted: Fitted, found: Estimate, index: int, level: float) -> None:
+class _ProfileTracer:
+    def __init__(self, fitted: FittedLoss, found: ErrorAnalysis, index: int, level: float) -> None:
         self.fitted, self.index, self.entry = fitted, index, int(fitted.entries[index])
         self.logarithmic = bool(fitted.logarithmic[index])
         self.optimizer = "bfgs" if found.count is None else "lm"
         x, box = host(fitted.layout.start), box_of(fitted.layout)
         self.bounds = {-1: host(box.lower)[self.entry], 1: host(box.upper)[self.entry]}
-        self.origin = _Point(x[self.entry], found.loss, x)
+        self.origin = _ProfilePoint(x[self.entry], found.loss, x)
         self.points, self.notes = [self.origin], list[str]()
-        spectrum, error, quantile = found.spectrum, found.stderr[index], found.quantile(level)
+        information, error, quantile = found.information, found.stderr[index], found.quantile(level)
         # Without noise, a rise as small as the refits' own error must not close a profile that is flat.
-        signal = np.linalg.norm((spectrum.scale * fitted.center)[~spectrum.idle]) * (found.count is not None)
+        signal = np.linalg.norm((information.scale * fitted.center)[~information.insensitive]) * (
+            found.count is not None
+        )
         floor = signal * (100 * fitted.eps if error < math.inf else fitted.eps**0.35)
-        self.allowance = max(quantile * found.noise, floor, 1e-150) ** 2 * (0.5 if found.count is None else 1.0)
+        self.threshold_rise = max(quantile * found.noise, floor, 1e-150) ** 2 * (0.5 if found.count is None else 1.0)
         size = 1.0 if self.logarithmic else abs(fitted.center[index])
+        if not size and not 0 < error < math.inf:
+            size = self._size_at_zero()
         error = error / fitted.center[index] if self.logarithmic else error
         first = STRIDE * quantile * error if 0 < error < math.inf else 0.1 * (size or 1.0)
         self.first = max(min(first, 0.5) if self.logarithmic else first, 8 * fitted.eps * abs(self.origin.position))
         self.reach = math.log(REACH) if self.logarithmic else REACH * max(size, self.first)
         self.near = 1e-5 * min(self.first, size or 1.0, 1.0)  # to a bound, or to zero
-        self.vague = not self.logarithmic and error > 10 * size
+        self.spans_zero = not self.logarithmic and error > 10 * size
         # How the others follow at first, by the linear model.
         self.tangent = np.zeros(len(x))
         if 0 < error < math.inf:
-            follow = spectrum.spread @ spectrum.spread[index] / np.where(fitted.logarithmic, fitted.center, 1.0)
+            follow = (
+                information.covariance_root
+                @ information.covariance_root[index]
+                / np.where(fitted.logarithmic, fitted.center, 1.0)
+            )
             self.tangent[fitted.entries] = follow / follow[index]
+
+    def _size_at_zero(self) -> float:
+        """The least change of the parameter alone that matters to the loss; zero if there is none."""
+        fitted, x = self.fitted, self.origin.x.copy()
+        objective = LossObjective(fitted.loss, fitted.layout, fitted.data, quiet=True)
+        for size in ANY_SIZE:
+            x[self.entry] = np.clip(size if self.bounds[1] > 0 else -size, self.bounds[-1], self.bounds[1])
+            try:
+                point = objective.visit(on_device(x, fitted.layout), "value")
+            except ValueError as error:
+                fitted.tolerate(error)
+                point = None
+            if point is None or abs(point.value - self.origin.loss) > 1e-2 * self.threshold_rise:
+                return float(size)
+        return 0.0
 
     def natural(self, position: float) -> float:
         fitted = self.fitted
@@ -170,16 +196,16 @@ class _Walk:
                 return float(values[self.index])
         return math.exp(position) if self.logarithmic else float(position)
 
-    def _height(self, point: _Point) -> float:
+    def _height(self, point: _ProfilePoint) -> float:
         """The root of the rise, which is linear in the parameter for a linear model, and 1 at the threshold."""
-        return math.sqrt(max(point.loss - self.origin.loss, 0.0) / self.allowance)
+        return math.sqrt(max(point.loss - self.origin.loss, 0.0) / self.threshold_rise)
 
     def side(self, sign: int) -> tuple[float, bool]:
         """The end of the interval on one side, and whether it is open."""
         bound, path, step = self.bounds[sign], [self.origin], self.first
         unlimited, nearest = (self.natural(bound), True), 1.0
-        if self.allowance == math.inf:
-            self.notes[:] = ["There are too few observations to estimate the noise. Give Residuals a sigma."]
+        if self.threshold_rise == math.inf:
+            self.notes[:] = ["There are too few observations to estimate the noise. Give a sigma."]
             return unlimited
         # A value that has run off to a plateau may be any distance from where it matters, so 1 counts as near too.
         reach = self.reach + (max(-sign * self.origin.position, 0.0) if self.logarithmic else 0.0)
@@ -187,10 +213,17 @@ class _Walk:
             last = path[-1]
             here, gone = last.position, abs(last.position - self.origin.position)
             room, rounding = abs(bound - here), 4 * self.fitted.eps * abs(here)
-            if room <= max(self.near, rounding) or (gone >= reach and math.isinf(bound)):
+            if room <= max(self.near, rounding):
+                return unlimited
+            if gone >= reach and math.isinf(bound):
+                self.notes.append(
+                    f"The profile was followed as far as {self.natural(here):.3g}, and is still low there."
+                )
                 return unlimited
             step = length = min(step, nearest * room)
-            if self.vague and sign * here < -self.near:  # the orders of magnitude before zero must not be leapt over
+            if (
+                self.spans_zero and sign * here < -self.near
+            ):  # the orders of magnitude before zero must not be leapt over
                 length = min(step, 0.9 * abs(here))
             point = self._solve(bound if length == room else here + sign * length, path)
             rise = self._height(point) - self._height(last)
@@ -220,16 +253,19 @@ class _Walk:
         )
         return unlimited
 
-    def _crossing(self, inside: _Point, outside: _Point) -> float | None:
+    def _crossing(self, inside: _ProfilePoint, outside: _ProfilePoint) -> float | None:
         """Where the profile meets the threshold. None if `outside`, fitted again from close by, proves to be inside."""
         first, place = outside, len(self.points) - 1
-        for _ in range(12):
+        for count in range(SECANT_STEPS + BISECTION_STEPS):
             below, above = 1 - self._height(inside), self._height(outside) - 1
-            position = inside.position + (outside.position - inside.position) * below / (below + above)
+            width = outside.position - inside.position
+            position = inside.position + width * below / (below + above)
             if min(below, above) < 2e-4 or position in (inside.position, outside.position):
                 break
-            point = self._solve(position, [outside, inside])
+            point = self._solve(position if count < SECANT_STEPS else inside.position + width / 2, [outside, inside])
             if point.loss == math.inf:
+                ends = (f"{self.natural(each.position):.6g}" for each in (inside, outside))
+                self.notes.append(f"The loss fails between {' and '.join(ends)}, so the end there is interpolated.")
                 break
             self.points.append(point)
             inside, outside = (inside, point) if self._height(point) > 1 else (point, outside)
@@ -240,7 +276,7 @@ class _Walk:
             return None
         return position
 
-    def _solve(self, position: float, path: list[_Point]) -> _Point:
+    def _solve(self, position: float, path: list[_ProfilePoint]) -> _ProfilePoint:
         """The best of the refits from where the path is heading, as many as it takes to stay in the valley."""
         last = path[-1]
         guesses = [last.x + self.tangent * (position - last.position), last.x]
@@ -251,7 +287,7 @@ class _Walk:
                 curved = last.x * (last.x / before.x) ** power
             if not self.logarithmic:
                 guesses.insert(0, np.where(np.isfinite(curved), curved, guesses[0]))
-        best = _Point(position, math.inf, last.x)
+        best = _ProfilePoint(position, math.inf, last.x)
         for guess in guesses:
             point = self._refit(position, guess)
             best = min(best, point, key=lambda each: each.loss)
@@ -259,7 +295,7 @@ class _Walk:
                 break
         return best
 
-    def _refit(self, position: float, guess: Array) -> _Point:
+    def _refit(self, position: float, guess: Array) -> _ProfilePoint:
         fitted, guess = self.fitted, guess.copy()
         guess[self.entry] = position
         layout = pinned(fitted.layout, on_device(guess, fitted.layout), self.entry)
@@ -270,12 +306,12 @@ class _Walk:
         def has_levelled(state: FitState) -> bool:
             """Another parameter may creep towards zero or infinity for ever, while the loss no longer changes."""
             losses.append(state.loss)
-            return len(losses) > 20 and losses[-20] - losses[-1] < 1e-5 * self.allowance
+            return len(losses) > 20 and losses[-20] - losses[-1] < 1e-5 * self.threshold_rise
 
         try:
             result = inner_fit(objective, self.optimizer, iterations, has_levelled)
         except (FitError, ValueError) as error:
             fitted.tolerate(error)
-            return _Point(position, math.inf, guess)
+            return _ProfilePoint(position, math.inf, guess)
         settled = not iterations or result.status not in (Status.MAX_ITER, Status.FAILED)
-        return _Point(position, result.loss, host(flat_point(layout, result._values)), settled)
+        return _ProfilePoint(position, result.loss, host(flat_point(layout, result)), settled)

@@ -7,20 +7,20 @@ from typing import Any
 
 import numpy as np
 
-from .._fitting.display import Printable, Printout, summarize
+from .._fitting.display import Printable, Printout, abridged, summarize
 from .._fitting.fit import fit
 from .._fitting.residuals import Residuals
-from .._fitting.restart import params_at
+from .._fitting.restart import Array, host, natural_point, params_at
 from .._fitting.result import FitResult
 from ..optimizers._optimizer import Status, check_positive
-from .estimate import estimate
-from .fitted import Fitted, host
+from .error_analysis import analyse_errors
+from .fitted import FittedLoss
+from .likelihood import hessian_diagonal
 from .tightening import tightened
-from .uncertainty import MAX_ROWS
 
 HEADER = ("parameter", "value", "tighter", "shift", "")
-SHARE_OF_ERROR = 0.1
-SHARE_OF_VALUE = 1e-3
+SHARE_OF_ERROR = 0.1  # such a shift adds 1% to an estimate's mean square error
+SHARE_OF_VALUE = 1e-3  # where there are no errors: the third digit
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -68,9 +68,9 @@ def check_tolerance(
     check_positive("factor", factor)
     if factor <= 1:
         raise ValueError(f"factor divides the tolerances, so it must be above 1, such as 100, not {factor}.")
-    with Fitted(loss, result, data) as fitted:
-        squares, layout = isinstance(fitted.first_look(), Residuals), fitted.layout
-        stderr = estimate(fitted, likelihood, warns=False).stderr if squares or likelihood else None
+    with FittedLoss(loss, result, data) as fitted:
+        squares, layout = isinstance(fitted.evaluate(), Residuals), fitted.layout
+        stderr = analyse_errors(fitted, likelihood, warns=False).stderr if squares or likelihood else None
 
         def refit(loss: Callable[..., Any]) -> FitResult:
             optimizer = "lm" if squares else "bfgs" if layout.size <= 2000 else "lbfgs"
@@ -82,13 +82,12 @@ def check_tolerance(
         # An unfinished fit would move at any tolerance, so it is finished first.
         usual = result if result.status == Status.CONVERGED else refit(loss)
         tighter = refit(tightened(loss, 1 / factor))
-        before, after = (
-            host(layout.flatten([each._values[leaf.name].to(leaf.start) for leaf in layout.free]))[fitted.entries]
-            for each in (usual, tighter)
-        )
+        before, after = (host(natural_point(layout, each))[fitted.entries] for each in (usual, tighter))
+        if stderr is None:
+            floor = _least_sizes(fitted, tightened(loss, 1 / factor), after)
     shift, size = np.abs(after - before), np.maximum(np.abs(before), np.abs(after))
     if stderr is None:
-        limit = SHARE_OF_VALUE * np.maximum(size, SHARE_OF_VALUE * size.max())
+        limit = SHARE_OF_VALUE * np.maximum(size, SHARE_OF_VALUE * floor)
         shown = [f"{share:.2g} of the value" for share in shift / np.where(size > 0, size, 1.0)]
     else:
         limit = np.maximum(SHARE_OF_ERROR * stderr, max(1e-6, 100 * fitted.eps) * size)
@@ -101,7 +100,8 @@ def check_tolerance(
     change = f"A tighter one takes the loss from {usual.loss:.8g} to {tighter.loss:.8g}"
     if moved:
         message = (
-            f"The solver's tolerance moved the fit. {change} and shifts {summarize(moved)}. Lower rtol and atol, or dt."
+            f"The solver's tolerance moved the fit. {change} and shifts {summarize(moved)}. Lower rtol, and "
+            "lower or leave out any atol that you gave; for a fixed-step method, lower dt."
         )
     else:
         message = f"The solver's tolerance did not move the fit. {change}."
@@ -109,4 +109,17 @@ def check_tolerance(
         message += " Nothing changed at all: the loss makes no solve, or its tolerance is already at the dtype's limit."
     if not tighter.success:
         message += f" The tighter fit ended as {tighter.status}, so it might move further: {tighter.message}"
-    return ToleranceCheck(bool(moved), message, tighter, list(rows[:MAX_ROWS]))
+    return ToleranceCheck(bool(moved), message, tighter, abridged(rows))
+
+
+def _least_sizes(fitted: FittedLoss, loss: Callable[..., Any], values: Array) -> Array:
+    """For each parameter, the size that would matter to the loss as much as the most important one's value does.
+
+    A value near zero is compared with this. Units may differ, so it comes from the curvature along each parameter.
+    """
+    sizes = np.abs(values)
+    if fitted.layout.modules:  # a network's weights share their units, and are too many
+        return np.full_like(sizes, sizes.max())
+    effects = np.sqrt(np.abs(hessian_diagonal(fitted, loss)))
+    floor: Array = np.divide((effects * sizes).max(), effects, out=np.full_like(sizes, np.inf), where=effects > 0)
+    return floor

@@ -9,13 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._fitting.display import Printable, Printout, summarize
-from .._fitting.restart import on_device
+from .._fitting.display import Printable, Printout, abridged, summarize
+from .._fitting.restart import Array, on_device
 from .._fitting.result import FitResult
-from .estimate import Estimate, check_level, estimate
-from .fitted import Array, Fitted
+from .error_analysis import ErrorAnalysis, analyse_errors, check_level
+from .fitted import FittedLoss
 
-MAX_ROWS = 60
 STRONG_CORRELATION = 0.99
 
 
@@ -81,23 +80,21 @@ def uncertainty(
         >>> lower, upper = errors.interval["rate"]
     """
     check_level(level)
-    with Fitted(loss, result, data) as fitted:
-        found = estimate(fitted, likelihood)
+    with FittedLoss(loss, result, data) as fitted:
+        found = analyse_errors(fitted, likelihood)
         names, stderr, layout = fitted.names, found.stderr, fitted.layout
         limits = _limits(fitted, stderr * found.quantile(level))
         covariance, correlation = _moments(found)
-        lost = {index for group in [*found.spectrum.groups(), found.spectrum.ineffective] for index in group}
+        lost = {index for group in [*found.information.groups(), found.information.ineffective] for index in group}
         unidentifiable = [names[index] for index in sorted(lost)]
         sides = result.at_bounds
         at_bounds = {name: sides[name] for name in names if name in sides}
         rows: list[tuple[str, ...]] = []
-        for name, value, error, low, high in list(zip(names, fitted.center, stderr, *limits, strict=True))[:MAX_ROWS]:
+        for name, value, error, low, high in zip(names, fitted.center, stderr, *limits, strict=True):
             flags = ["unidentifiable"] if name in unidentifiable else []
             flags += [f"on the {at_bounds[name]} bound"] if name in at_bounds else []
             value, low, high = (to_precision(each, value, error) for each in (value, low, high))
             rows.append((name, value, f"{error:.3g}", f"{low} to {high}", ", ".join(flags)))
-        if len(names) > MAX_ROWS:
-            rows.append(("...", f"and {len(names) - MAX_ROWS} more", "", "", ""))
         lower, upper = (fitted.structured(each, torch.clone) for each in limits)
         return Uncertainty(
             layout.assemble(fitted.structured(stderr, torch.zeros_like)),
@@ -107,9 +104,9 @@ def uncertainty(
             names,
             unidentifiable,
             at_bounds,
-            None if found.freedom == math.inf else found.noise,
+            None if found.dof == math.inf else found.noise,
             level,
-            rows,
+            abridged(rows),
             _notes(found, names, correlation, bool(at_bounds)),
         )
 
@@ -120,35 +117,35 @@ def to_precision(number: float, value: float, error: float) -> str:
     return f"{number:.{min(max(3 + math.ceil(math.log10(max(ratio, 1.0))), 4), 15)}g}"
 
 
-def _limits(fitted: Fitted, width: Array) -> tuple[Array, Array]:
+def _limits(fitted: FittedLoss, width: Array) -> tuple[Array, Array]:
     center = fitted.center
     with np.errstate(all="ignore"):
         lower, upper = (np.where(fitted.logarithmic, center * np.exp(w / center), center + w) for w in (-width, width))
     return np.maximum(lower, fitted.lower), np.minimum(upper, fitted.upper)
 
 
-def _moments(found: Estimate) -> tuple[Array, Array]:
-    stderr, spread = found.stderr, found.spectrum.spread
+def _moments(found: ErrorAnalysis) -> tuple[Array, Array]:
+    stderr, covariance_root = found.stderr, found.information.covariance_root
     known = np.isfinite(stderr)
     with np.errstate(all="ignore"):
-        unit = spread / np.linalg.norm(spread, axis=1, keepdims=True)
+        unit = covariance_root / np.linalg.norm(covariance_root, axis=1, keepdims=True)
         correlation = np.where(known & known[:, None], np.clip(unit @ unit.T, -1, 1), np.nan)
         np.fill_diagonal(correlation, 1.0)
         return correlation * np.outer(stderr, stderr), correlation
 
 
-def _notes(found: Estimate, names: list[str], correlation: Array, bounded: bool) -> list[str]:
-    spectrum, notes = found.spectrum, []
-    if 0 < found.freedom < math.inf:
+def _notes(found: ErrorAnalysis, names: list[str], correlation: Array, bounded: bool) -> list[str]:
+    information, notes = found.information, []
+    if 0 < found.dof < math.inf:
         notes.append(f"Noise estimated as {found.noise:.4g} from {found.count} observations.")
-    for group in spectrum.groups():
+    for group in information.groups():
         notes.append(
             f"The data cannot determine {summarize([names[index] for index in group], 12)} separately: a change in one "
             "is made up by the others. Fix one, fit their combination, or measure something else."
         )
-    if spectrum.ineffective:
+    if information.ineffective:
         notes.append(
-            f"The loss does not change with {summarize([names[index] for index in spectrum.ineffective])} "
+            f"The loss does not change with {summarize([names[index] for index in information.ineffective])} "
             "here, or not as its derivative says, and the other errors take that as fixed. Look for a value that has "
             "run off to a plateau, a detached value or a kink."
         )
@@ -158,4 +155,4 @@ def _notes(found: Estimate, names: list[str], correlation: Array, bounded: bool)
         notes.append(f"Strongly correlated: {summarize(shown, 4, len(pairs))}.")
     if bounded:
         notes.append("On a bound, a standard error is only a rough guide; use profile for the interval.")
-    return notes + spectrum.notes
+    return notes + information.notes

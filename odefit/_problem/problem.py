@@ -16,7 +16,7 @@ from .._fitting.residuals import Residuals
 from .._fitting.restart import as_argument
 from .._fitting.result import FitResult
 from .._inference.band import Band, prediction_band
-from .._inference.fitted import Fitted
+from .._inference.fitted import FittedLoss
 from .._inputs import Batched, Dose, to_tensor
 from .._solving.solve import solve
 from .._trees import map_leaves
@@ -176,7 +176,7 @@ class Problem:
     def _argument(self, p: Any, detach: bool = False) -> Iterator[Any]:
         """What `f` receives for parameters or a result. A result's Modules hold its values meanwhile."""
         if isinstance(p, FitResult):
-            with Fitted(self, p) as fitted, torch.no_grad():
+            with FittedLoss(self, p) as fitted, torch.no_grad():
                 yield fitted.argument()
         else:
             yield as_argument(p, detach)

@@ -11,6 +11,7 @@ from typing import Any, Literal
 import numpy as np
 import torch
 
+from .._errors import warn
 from .._fitting.display import Printable, Printout, new_axes, scale_loss_axis, summarize
 from .._fitting.fit import check_loss
 from .._fitting.layout import ParameterLayout
@@ -20,13 +21,14 @@ from .._fitting.residual_checks import mean_note
 from .._fitting.restart import SHARED_CHECKPOINT, check_fit_options, on_device
 from .._fitting.result import FitResult, parameter_fields, unfinished
 from .._fitting.stages import OptimizerSpec, resolve_stages, stage_names
+from .._randomness import RandomState
 from ..optimizers._optimizer import Status, check_count, check_positive
-from .optima import Optimum, Sorter
-from .starts import SAMPLERS, draw, window, without_scale
-from .workers import Job, Outcome, Outcomes, run_here, run_on
+from .optima import Optimum, OptimumClustering
+from .starts import SAMPLERS, draw, sampling_range, without_scale
+from .workers import MultistartJob, StartOutcome, StartOutcomes, run_here, run_on
 
 HEADER = ("optimum", "loss", "starts")
-MAX_ROWS = 10
+MAX_ROWS, MAX_IN_LEGEND = 10, 5  # optima that are shown one by one
 REFUSED = {
     "checkpoint": SHARED_CHECKPOINT,
     "process_group": "its starts are independent. Spread them with executor=",
@@ -65,8 +67,8 @@ class Multistart(Printable):
         numbers = numbers[: len(losses)]
         ax.plot(ranks, losses, color="lightgrey", zorder=1)
         for number, optimum in enumerate(self.optima):
-            label = f"{optimum.loss:.6g} ({optimum.count} of {len(self.results)})" if number < 5 else None
-            colour = f"C{number}" if number < 5 else "grey"
+            label = f"{optimum.loss:.6g} ({optimum.count} of {len(self.results)})" if number < MAX_IN_LEGEND else None
+            colour = f"C{number}" if number < MAX_IN_LEGEND else "grey"
             ax.plot(ranks[numbers == number], losses[numbers == number], "o", color=colour, label=label)
         if (numbers < 0).any():
             ax.plot(ranks[numbers < 0], losses[numbers < 0], "x", color="black", label="not converged")
@@ -129,14 +131,17 @@ def multistart(
     progress = fit_options.pop("progress", None)
     with torch.inference_mode(False), torch.enable_grad():
         layout, generator = ParameterLayout(params), np.random.default_rng(seed)
-        lower, upper = window(layout, spread)
+        lower, upper = sampling_range(layout, spread)
         points = [None, *(draw(lower, upper, starts - 1, sampler, generator) if starts > 1 else ())]
         plan = list(zip(points, generator.integers(2**32, size=starts).tolist(), strict=True))
-        job = Job(loss, params, optimizer, fit_options)
+        job = MultistartJob(loss, params, optimizer, fit_options)
+        random_state = RandomState(layout.device)
         running = run_here(job, plan) if executor is None else run_on(executor, job, plan, bool(layout.modules))
         outcomes, interrupted = _collect(running, starts, is_interactive() if progress is None else progress)
         if not any(isinstance(each, FitResult) for each in outcomes.values()):
             raise next((e for _, e in sorted(outcomes.items()) if isinstance(e, Exception)), KeyboardInterrupt())
+        if seed is not None and not random_state.matches(RandomState(layout.device)):
+            warn("The loss draws random numbers, which threads share, so seed cannot repeat them. Use processes.")
         ended = []
         for index, outcome in sorted(outcomes.items()):
             x = layout.start if (point := points[index]) is None else on_device(point, layout)
@@ -149,18 +154,22 @@ def multistart(
         results = [result for result, _ in ended]
         objective = LossObjective(loss, layout, fit_options.get("data"), quiet=True)
         with layout.preserved(), objective.randomness.replaying(objective.randomness.get()):
-            sorter = Sorter(objective, results, [point for point in points if point is not None], upper - lower)
-            numbers = sorter.assign()
+            clustering = OptimumClustering(
+                objective, results, [point for point in points if point is not None], upper - lower
+            )
+            numbers = clustering.assign()
     counts = Counter(number for number in numbers if number is not None)
-    leaders = [results[numbers.index(number)] for number in counts]
-    optima = [Optimum(each.loss, each.params, count) for each, count in zip(leaders, counts.values(), strict=True)]
+    representatives = [results[numbers.index(number)] for number in counts]
+    optima = [
+        Optimum(each.loss, each.params, count) for each, count in zip(representatives, counts.values(), strict=True)
+    ]
     notes = [f"Interrupted after {len(results)} of {starts} starts."] if interrupted else []
     if unscaled := without_scale(layout):
         notes.append(
             f"{summarize(unscaled)} started at zero with an open side, and so was drawn within {spread:g} of zero. If "
             "that is not its size, give it both bounds or a typical value."
         )
-    notes += _notes(sorter, numbers, optima)
+    notes += _notes(clustering, numbers, optima)
     if note := mean_note(results[0].message):
         notes.append(f"Even at its best: {note}")
     return Multistart(results, [start for _, start in ended], optima, interrupted, numbers, notes)
@@ -180,9 +189,9 @@ def _check_arguments(starts: Any, seed: Any, executor: Any, sampler: Any, spread
         )
 
 
-def _collect(running: Outcomes, total: int, progress: bool) -> tuple[dict[int, Outcome], bool]:
+def _collect(running: StartOutcomes, total: int, progress: bool) -> tuple[dict[int, StartOutcome], bool]:
     """The outcomes by start, and whether Ctrl-C cut them short."""
-    outcomes: dict[int, Outcome] = {}
+    outcomes: dict[int, StartOutcome] = {}
     lowest = math.inf
     with closing(running), ExitStack() as stack:
         bar = stack.enter_context(open_bar(desc="multistart", total=total, unit="start")) if progress else None
@@ -200,16 +209,20 @@ def _collect(running: Outcomes, total: int, progress: bool) -> tuple[dict[int, O
     return outcomes, False
 
 
-def _notes(sorter: Sorter, numbers: list[int | None], optima: list[Optimum]) -> list[str]:
-    results = sorter.results
-    strays = [each for each, number in zip(results, numbers, strict=True) if number is None]
+def _notes(clustering: OptimumClustering, numbers: list[int | None], optima: list[Optimum]) -> list[str]:
+    results = clustering.results
+    unassigned = [each for each, number in zip(results, numbers, strict=True) if number is None]
     notes = [
-        f"{count} ended as {status}, such as: {next(each.message for each in strays if each.status == status)}"
-        for status, count in Counter(each.status for each in strays).items()
+        f"{count} ended as {status}, such as: {next(each.message for each in unassigned if each.status == status)}"
+        for status, count in Counter(each.status for each in unassigned).items()
     ]
+    if clustering.error is not None:
+        notes.append(
+            f"Between two results the loss raised {clustering.error!r:.80}, so one optimum may count as several."
+        )
     if numbers[0] is None:
         return [*notes, f"The best result, with the loss {results[0].loss:.7g}, is not known to be a minimum."]
-    if (ties := sum(sorter.agree(each.loss, optima[0].loss) for each in optima)) > 1:
+    if (ties := sum(clustering.agree(each.loss, optima[0].loss) for each in optima)) > 1:
         notes.append(f"{ties} optima share the best loss: the model has a symmetry, or parameters that trade off.")
     elif optima[0].count == 1 and len(results) > 1:
         notes.append("Only one start reached the best optimum, so a better one may have been missed. Try more starts.")

@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 
 from .._fitting.backward import gradients
-from .._inference.fitted import Array, host
-from .segments import Segments, Span
+from .._fitting.restart import Array, host
+from .segments import ShootingSegments, ShootingSpan
 
-NEWTON_STEPS = 12
+NEWTON_STEPS = 12  # the states are only a first guess, which the fit corrects
 
 
-def infer_states(span: Span, p: Any, guess: Tensor) -> tuple[Tensor, Tensor]:
+def infer_states(span: ShootingSpan, p: Any, guess: Tensor) -> tuple[Tensor, Tensor]:
     """Move the states at each time from `guess` to the nearest that `observe` maps to the data.
 
     Returns the states and whether the data bear on each, both `(experiments, times, components)`.
@@ -45,21 +45,21 @@ def infer_states(span: Span, p: Any, guess: Tensor) -> tuple[Tensor, Tensor]:
     return states, informed
 
 
-def guess_nodes(segments: Segments, states: Tensor, informed: Tensor) -> Tensor:
+def guess_nodes(segments: ShootingSegments, states: Tensor, informed: Tensor) -> Tensor:
     """The states at the nodes `(experiments, count - 1, components)`, interpolated where they were not measured."""
     values, known = states.cpu().double().numpy(), informed.cpu().numpy()
     nodes = np.zeros((*segments.nodes.shape, values.shape[2]))
     for member, component in np.ndindex(len(values), values.shape[2]):
         rows = known[member, :, component] | ~known[member, :, component].any()
-        marks, groups = np.unique(segments.span.distance[member, rows], return_inverse=True)
+        measured, groups = np.unique(segments.span.distance[member, rows], return_inverse=True)
         means = np.bincount(groups, values[member, rows, component]) / np.bincount(groups)
         if means.min() > -0.25 * means.max():  # an amount that noise has taken below zero, where f may be undefined
             means = np.where(means > 0, means, 0.01 * means.max())
-        nodes[member, :, component] = np.interp(segments.nodes[member], marks, means)
+        nodes[member, :, component] = np.interp(segments.nodes[member], measured, means)
     return torch.from_numpy(nodes).to(states)
 
 
-def _series(span: Span, values: Tensor) -> Iterator[tuple[Array, Array, Array]]:
+def _series(span: ShootingSpan, values: Tensor) -> Iterator[tuple[Array, Array, Array]]:
     """The sorted distances, `values` and noise levels of each measured series."""
     problem = span.problem
     sigma = torch.ones(()) if problem._sigma is None else problem._sigma
@@ -72,13 +72,13 @@ def _series(span: Span, values: Tensor) -> Iterator[tuple[Array, Array, Array]]:
             yield span.distance[member, order], given[member, order, column], levels[member, order, column]
 
 
-def variation(span: Span) -> float:
+def variation(span: ShootingSpan) -> float:
     """The loss that a constant for each series would leave."""
     series = _series(span, span.problem._observed)
     return sum(float(np.square((y - np.average(y, weights=level**-2)) / level).sum()) for _, y, level in series)
 
 
-def roughness(span: Span, values: Tensor, weighted: bool) -> float:
+def noise_loss(span: ShootingSpan, values: Tensor, weighted: bool) -> float:
     """The loss that the noise in `values` would make; infinite if no series has three of them.
 
     It comes from how far each value lies off the line through its neighbours (Gasser, Sroka and Jennen-Steinmetz,

@@ -25,14 +25,14 @@ from ..optimizers._vectors import scattered
 NODE_OFFSET = 0.0137
 
 
-class Span:
+class ShootingSpan:
     """The times of a problem, measured from each experiment's t0.
 
     Attributes:
         initial: The states at t0, `(experiments, *state)`.
         several: Whether the problem's arrays have an axis of experiments.
         distance: How far each time is from t0, `(experiments, times)`.
-        marks: For each experiment, the distinct distances above zero at which something was measured.
+        measured: For each experiment, the distinct distances above zero at which something was measured.
     """
 
     def __init__(self, problem: Problem, p: Any) -> None:
@@ -44,7 +44,7 @@ class Span:
         self.distance = (self.times - self.t0) * self.direction
         problem._residuals(self.constant(), p, problem._observed)  # raises if the data has another shape
         present = ~self.by_time(problem._observed).isnan().all(2).cpu().numpy()
-        self.marks = [np.unique(row[seen & (row > 0)]) for row, seen in zip(self.distance, present, strict=True)]
+        self.measured = [np.unique(row[seen & (row > 0)]) for row, seen in zip(self.distance, present, strict=True)]
 
     def by_time(self, values: Tensor) -> Tensor:
         """An array of the problem as `(experiments, times, columns)`."""
@@ -59,7 +59,7 @@ class Span:
 
     def reach(self, share: float) -> Any:
         """For each experiment, the distance within which this share of its times lie, `(experiments, 1)`."""
-        return np.array([[row[int(np.ceil(share * len(row))) - 1] if len(row) else 0.0] for row in self.marks])
+        return np.array([[row[int(np.ceil(share * len(row))) - 1] if len(row) else 0.0] for row in self.measured])
 
     def observed_within(self, reach: Any) -> Tensor:
         observed = self.problem._observed
@@ -75,7 +75,7 @@ class Span:
         return lambda p: problem._residuals(problem._states(p, times if self.several else times[0])[0], p, observed)
 
 
-class Segments:
+class ShootingSegments:
     """The residuals of multiple shooting: those of the data, and the gap at the end of each segment but the last.
 
     Attributes:
@@ -83,14 +83,14 @@ class Segments:
         owner: The segment of each time, `(experiments, times)`.
     """
 
-    def __init__(self, span: Span, count: int) -> None:
+    def __init__(self, span: ShootingSpan, count: int) -> None:
         self.span, self.count = span, count
         rows = []
-        for marks in span.marks:
-            knots = np.concatenate([[0.0], marks])
-            places = np.arange(1, count) * len(marks) / count
-            places = np.floor(places) if len(marks) >= count else places
-            rows.append(np.interp(places + NODE_OFFSET * min(1.0, len(marks) / count), np.arange(len(knots)), knots))
+        for measured in span.measured:
+            knots = np.concatenate([[0.0], measured])
+            places = np.arange(1, count) * len(measured) / count
+            places = np.floor(places) if len(measured) >= count else places
+            rows.append(np.interp(places + NODE_OFFSET * min(1.0, len(measured) / count), np.arange(len(knots)), knots))
         self.nodes = np.array(rows).reshape(len(rows), count - 1)
         self.owner = np.array([np.searchsorted(*pair) for pair in zip(self.nodes, span.distance, strict=True)])
         node_times = span.t0 + span.direction * self.nodes
@@ -158,7 +158,7 @@ class SegmentObjective(LossObjective):
     No residual depends on two nodes of the same parity, so those share a direction (Curtis, Powell and Reid, 1974).
     """
 
-    def __init__(self, segments: Segments, weights: Tensor, layout: ParameterLayout) -> None:
+    def __init__(self, segments: ShootingSegments, weights: Tensor, layout: ParameterLayout) -> None:
         """`weights` are those of the gaps. The loss's one extra is the data's share of it."""
 
         def loss(both: tuple[Any, Tensor]) -> tuple[Residuals, Tensor]:
@@ -170,14 +170,14 @@ class SegmentObjective(LossObjective):
 
     def linearize(self, point: Point, by_rows: bool) -> tuple[Tensor, Tensor] | None:
         if not by_rows and self._graph is not None:
-            (residuals,), inputs, stretch = self._graph
+            (residuals,), inputs, chain_factor = self._graph
             try:
                 matrix = self._sparse_jacobian(residuals, inputs)
             except SolveError as error:
                 self._fail(error)
                 return None
             if matrix is not None:
-                return residuals.detach().to(point.x), matrix if stretch is None else matrix * stretch
+                return residuals.detach().to(point.x), matrix if chain_factor is None else matrix * chain_factor
         return super().linearize(point, by_rows)
 
     def _sparse_jacobian(self, residuals: Tensor, inputs: list[Tensor]) -> Tensor | None:

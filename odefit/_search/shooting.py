@@ -12,30 +12,29 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._errors import FitError, SolveError
-from .._fitting.callback import resolve_callbacks
-from .._fitting.driver import Driver
+from .._errors import FitError, SolveError, warn
+from .._fitting.callback import FitState, resolve_callbacks
 from .._fitting.fit import fit
 from .._fitting.layout import ParameterLayout
 from .._fitting.objective import LossObjective
-from .._fitting.restart import check_fit_options, flat_point, on_device, params_at
+from .._fitting.restart import check_fit_options, flat_point, inner_fit, on_device, params_at
 from .._fitting.result import FitResult
-from .._fitting.stages import OptimizerSpec, resolve_stages
+from .._fitting.stages import OptimizerSpec
 from .._fitting.trials import call_loss
 from .._problem.problem import Problem
 from ..optimizers._optimizer import Finished, Status, check_count
-from .nodes import guess_nodes, infer_states, roughness, variation
-from .segments import SegmentObjective, Segments, Span
-from .starts import draw, window
+from .nodes import guess_nodes, infer_states, noise_loss, variation
+from .segments import SegmentObjective, ShootingSegments, ShootingSpan
+from .starts import draw, sampling_range
 
-TIMES_PER_SEGMENT = 4
+TIMES_PER_SEGMENT = 4  # enough to determine a node, and short enough that wrong parameters do not run away
 MAX_NODE_VALUES = 600  # by default; a step's factorisation grows with their cube
-MOST_FOR_LM = 1500
-STAGE_ITERATIONS = 60
-GAP_WEIGHTS = (1.0, 4.0, 20.0, 200.0, 5000.0)
-HORIZON_GROWTH = 1.4
+MAX_LM_PARAMETERS = 1500  # likewise
+STAGE_ITERATIONS = 60  # a fit that is in the right basin needs fewer
+GAP_WEIGHTS = (1.0, 4.0, 20.0, 200.0, 5000.0)  # of the penalty on the gaps, from one stage to the next
+HORIZON_GROWTH = 1.4  # from a twentieth of the data to all of it in nine fits
 OTHER_STARTS = 3
-FOLLOWS = 0.2  # a fit that leaves less than this share of the variation follows the data, if not within its noise
+MAX_UNEXPLAINED = 0.2  # a fit that leaves less of the variation than this follows the data, if not within its noise
 REFUSED = {
     "checkpoint": "it runs several fits. Save its result instead",
     "data": "the Problem holds the data",
@@ -85,18 +84,18 @@ def fit_shooting(
             check_count(name, count, least)
     with torch.inference_mode(False), torch.enable_grad():
         layout = ParameterLayout(params)
-        search = _Search(problem, layout, optimizer or _default_optimizer(layout), fit_options)
+        search = _ShootingSearch(problem, layout, optimizer or _default_optimizer(layout), fit_options)
         with layout.preserved():
             result = search.run(segments)
-        layout.hold(flat_point(layout, result._values))
+        layout.hold(flat_point(layout, result))
         return result
 
 
 def _default_optimizer(layout: ParameterLayout) -> str:
-    return "lm" if layout.size <= MOST_FOR_LM else "lbfgs"
+    return "lm" if layout.size <= MAX_LM_PARAMETERS else "lbfgs"
 
 
-class _Search:
+class _ShootingSearch:
     def __init__(
         self, problem: Problem, layout: ParameterLayout, optimizer: OptimizerSpec, options: dict[str, Any]
     ) -> None:
@@ -104,48 +103,53 @@ class _Search:
         self.began, self.evals = time.perf_counter(), 0
         self.latest = layout.start  # the parameters that the search has come to
         self.best: FitResult | None = None
-        self.route = ""
-        self.minima: list[float] = []  # the loss at which each route converged
+        self.strategy = ""
+        self.minima: list[float] = []  # the loss at which each strategy converged
         self.error: Exception | None = None
         resolve_callbacks(options.get("callback"))
         # The start is a result in its own right, and this lets fit judge the limits before any work is done.
         with suppress(FitError):
             self._evaluate(layout.start, "no search", options.get("max_evals"), options.get("max_time"))
-        self.span = Span(problem, self._argument(layout.start))
+        self.span = ShootingSpan(problem, self._argument(layout.start))
         self.count = int((~problem._observed.isnan()).sum())
-        self.variation, self.noise = variation(self.span), roughness(self.span, problem._observed, weighted=False)
+        self.variation, self.noise = variation(self.span), noise_loss(self.span, problem._observed, weighted=False)
 
     def run(self, segments: int | None) -> FitResult:
-        most = max(1, *map(len, self.span.marks))
+        most = max(1, *map(len, self.span.measured))
         if segments is not None and segments > most:
             raise ValueError(f"segments={segments}, but the data has only {most} times after t0. Use at most {most}.")
         affordable = min(most, 1 + MAX_NODE_VALUES // self.span.initial.numel())
         count = segments or min(affordable, max(2, most // TIMES_PER_SEGMENT))
+        if segments is None and count == 1 < most:
+            warn(
+                f"With {self.span.initial.numel():,} values in the state, multiple shooting would be slow, so only a "
+                "growing horizon and plain fits are tried. Give segments to shoot anyway."
+            )
         # A wrong basin can take a thousand iterations to get to the bottom of, so only the winner is given them.
         is_lm = self.optimizer == "lm" and self.options.get("max_iter") is None
         first_try = {"max_iter": STAGE_ITERATIONS} if is_lm else {}
         try:
-            for route, attempt in self._routes(count, max(affordable, count)):
+            for strategy, attempt in self._strategies(count, max(affordable, count)):
                 try:
-                    self._polish(attempt(), route, first_try)
+                    self._polish(attempt(), strategy, first_try)
                 except (FitError, SolveError) as error:
                     self.error = self.error or error
-                if self._explained():
+                if self._leaves_only_noise():
                     break
             if is_lm and self._found().status == Status.MAX_ITER:
-                self._polish(flat_point(self.layout, self._found()._values), self.route, {})
+                self._polish(flat_point(self.layout, self._found()), self.strategy, {})
         except Finished as ending:
             return self._cut_short(ending)
         except KeyboardInterrupt:
             return self._cut_short(Finished(Status.INTERRUPTED, "Interrupted. This is the best point so far."))
-        return self._verdict()
+        return self._conclude()
 
-    def _routes(self, count: int, most: int) -> Iterator[tuple[str, Callable[[], Tensor]]]:
+    def _strategies(self, count: int, most: int) -> Iterator[tuple[str, Callable[[], Tensor]]]:
         start = self.layout.start
         # Short segments forgive wrong parameters, and long ones wrong hidden states.
         counts = [count, *(each for each in dict.fromkeys([count // 2, min(2 * count, most), count // 4]) if each > 1)]
         shots = [
-            (f"multiple shooting on {each} segments", partial(self._shoot, start, each))
+            (f"multiple shooting on {each} segments" if each > 1 else "a plain fit", partial(self._shoot, start, each))
             for each in dict.fromkeys(counts)
         ]
         yield from shots[:2]
@@ -154,8 +158,8 @@ class _Search:
         yield "a growing horizon and multiple shooting", lambda: self._shoot(self._grow(start, 0.3), count, True)
         yield shots[0][0], partial(self._shoot, start, count, True)
         yield "a plain fit", lambda: start
-        if self._agreeing() < 3 or self._found().loss > FOLLOWS * self.variation:
-            for point in draw(*window(self.layout, 1.0), OTHER_STARTS, "lhs", np.random.default_rng(0)):
+        if self._agreeing() < 3 or self._found().loss > MAX_UNEXPLAINED * self.variation:
+            for point in draw(*sampling_range(self.layout, 1.0), OTHER_STARTS, "lhs", np.random.default_rng(0)):
                 yield (
                     "multiple shooting from a nearby start",
                     partial(self._shoot, on_device(point, self.layout), count),
@@ -173,26 +177,26 @@ class _Search:
             raise Finished(Status.MAX_TIME, "")
         return {"max_evals": None if evals is None else evals - self.evals - 1, "max_time": seconds}
 
-    def _evaluate(self, x: Tensor, route: str, max_evals: Any = None, max_time: Any = None) -> None:
-        self._fit(x, route, {"max_iter": 0, "progress": False, "max_evals": max_evals, "max_time": max_time})
+    def _evaluate(self, x: Tensor, strategy: str, max_evals: Any = None, max_time: Any = None) -> None:
+        self._fit(x, strategy, {"max_iter": 0, "progress": False, "max_evals": max_evals, "max_time": max_time})
 
-    def _polish(self, x: Tensor, route: str, overrides: dict[str, Any]) -> None:
-        result = self._fit(x, route, self.options | overrides | self._limits())
+    def _polish(self, x: Tensor, strategy: str, overrides: dict[str, Any]) -> None:
+        result = self._fit(x, strategy, self.options | overrides | self._limits())
         if result.status in ENDINGS:
             raise Finished(result.status, result.message)
         if result.success:
             self.minima.append(result.loss)
         if result is self.best:
             with torch.no_grad():
-                residuals = self.problem(self._argument(flat_point(self.layout, result._values))).vector
-            self.noise = min(self.noise, roughness(self.span, residuals, weighted=True))
+                residuals = self.problem(self._argument(flat_point(self.layout, result))).vector
+            self.noise = min(self.noise, noise_loss(self.span, residuals, weighted=True))
 
     def _agreeing(self) -> int:
-        """How many routes have converged to the best loss."""
+        """How many strategies have converged to the best loss."""
         limit = -math.inf if self.best is None else self.best.loss * (1 + max(1e-5, 1e4 * self.layout.eps))
         return sum(loss <= limit for loss in self.minima)
 
-    def _fit(self, x: Tensor, route: str, options: dict[str, Any]) -> FitResult:
+    def _fit(self, x: Tensor, strategy: str, options: dict[str, Any]) -> FitResult:
         """Fit the problem itself, and keep the result if it is the best."""
         self.evals += 1  # spent even if the start fails
         result = fit(self.problem, params_at(self.layout, x), self.optimizer, **options)
@@ -201,15 +205,16 @@ class _Search:
         margin = 0.0 if self.best is None else 1e-6 * self.best.loss * (result.success - self.best.success)
         if self.best is None or result.loss <= self.best.loss + margin:
             if not (self._agreeing() and self.best is not None and result.loss > 0.999 * self.best.loss):
-                self.route = route
+                self.strategy = strategy
             self.best = result
         return result
 
-    def _descend(self, objective: LossObjective) -> FitResult:
+    def _rough_fit(self, objective: LossObjective) -> FitResult:
         """A rough fit: the next stage moves the minimum anyway."""
         losses: list[float] = []
 
-        def has_settled(state: Any) -> bool:
+        def has_settled(state: FitState) -> bool:
+            self.latest = state._x[: self.layout.size]
             losses.append(state.loss)
             return len(losses) > 2 and losses[-3] - losses[-1] <= 2e-3 * losses[-1]
 
@@ -217,10 +222,10 @@ class _Search:
         objective.budget.limit(**limits)
         iterations = STAGE_ITERATIONS * (1 if name == "lm" else 10)
         try:
-            result = Driver(objective, resolve_stages(name), [has_settled], iterations, None, None).run()
+            result = inner_fit(objective, name, iterations, has_settled)
         finally:
             self.evals += objective.budget.evals
-        self.latest = flat_point(objective.layout, result._values)[: self.layout.size]
+        self.latest = flat_point(objective.layout, result)[: self.layout.size]
         if result.status in ENDINGS and result.status != Status.STOPPED:
             raise Finished(result.status, result.message)
         return result
@@ -229,7 +234,7 @@ class _Search:
         """Fit ever more of the data, each time from the last fit."""
         share = min(max(0.05, (len(x) + 2) / self.count), 0.5)
         while share < until:
-            self._descend(
+            self._rough_fit(
                 LossObjective(self.span.shortened(share), ParameterLayout(params_at(self.layout, x)), quiet=True)
             )
             x, share = self.latest, share * HORIZON_GROWTH
@@ -240,7 +245,7 @@ class _Search:
         if count == 1:
             return x
         span, problem, p = self.span, self.problem, self._argument(x)
-        segments = Segments(span, count)
+        segments = ShootingSegments(span, count)
         with torch.no_grad():
             guess = problem._states(p, problem._times)[0] if simulate else span.constant()
         states, informed = infer_states(span, p, guess)
@@ -253,7 +258,7 @@ class _Search:
         for weight in GAP_WEIGHTS:
             objective = SegmentObjective(segments, weight * unit, ParameterLayout((params_at(self.layout, x), nodes)))
             try:
-                result = self._descend(objective)
+                result = self._rough_fit(objective)
             except FitError:
                 if weight == GAP_WEIGHTS[0]:
                     raise
@@ -274,7 +279,7 @@ class _Search:
         except SolveError:
             return math.inf
 
-    def _explained(self) -> bool:
+    def _leaves_only_noise(self) -> bool:
         """Whether the best fit leaves nothing but noise, so that no other minimum can be much lower."""
         if self.best is None or not self.best.success:
             return False
@@ -285,19 +290,19 @@ class _Search:
         limit = self.options.get("max_evals") or math.inf
         if ending.status != Status.STOPPED and self.evals < limit:
             with suppress(FitError):
-                self._evaluate(self.latest, self.route)
+                self._evaluate(self.latest, self.strategy)
         name = ending.status.value
         message = f"Reached {name} = {self.options[name]:g}." if name in self.options else ending.message
         return self._result(ending.status, message)
 
-    def _verdict(self) -> FitResult:
+    def _conclude(self) -> FitResult:
         best = self._found()
-        message = f"{best.message} Found by {self.route}."
+        message = f"{best.message} Found by {self.strategy}."
         # The estimate of the noise is itself uncertain, the more so the fewer the observations.
-        if not best.success or self._explained() or best.loss <= (2 + 20 / self.count) * self.noise:
+        if not best.success or self._leaves_only_noise() or best.loss <= (2 + 20 / self.count) * self.noise:
             return self._result(best.status, message)
         excess = f"{best.loss / max(self.noise, math.ulp(0.0)):.3g} times what the noise in the data explains"
-        if best.loss <= FOLLOWS * self.variation and self._agreeing() > 1:
+        if best.loss <= MAX_UNEXPLAINED * self.variation and self._agreeing() > 1:
             return self._result(
                 best.status, f"{message} {self._agreeing()} routes end there, but the loss is {excess}."
             )

@@ -5,14 +5,13 @@ import math
 import numpy as np
 
 from .._fitting.layout import ParameterLayout
-from .._fitting.restart import box_of
-from .._inference.fitted import Array, host
+from .._fitting.restart import Array, box_of, host
 
 SAMPLERS = ("lhs", "sobol")
-MAX_FOR_SOBOL = 21_201  # SciPy has direction numbers for no more
+MAX_SOBOL_PARAMETERS = 21_201  # SciPy has direction numbers for no more
 
 
-def window(layout: ParameterLayout, spread: float) -> tuple[Array, Array]:
+def sampling_range(layout: ParameterLayout, spread: float) -> tuple[Array, Array]:
     """The range to draw each flat entry from: its bounds if it has both, and else the start's surroundings."""
     box = box_of(layout)
     start, lower, upper = host(layout.start), host(box.lower), host(box.upper)
@@ -29,7 +28,7 @@ def window(layout: ParameterLayout, spread: float) -> tuple[Array, Array]:
 
 
 def without_scale(layout: ParameterLayout) -> list[str]:
-    """The parameters for which `window` has to assume a size of 1."""
+    """The parameters for which `sampling_range` has to assume a size of 1."""
     return [
         leaf.name
         for leaf in layout.free
@@ -42,8 +41,8 @@ def draw(lower: Array, upper: Array, count: int, sampler: str, generator: np.ran
     """`count` points, as rows."""
     from scipy.stats import qmc
 
-    if sampler == "sobol" and len(lower) > MAX_FOR_SOBOL:
-        raise ValueError(f'sampler="sobol" takes {MAX_FOR_SOBOL:,} parameters, not {len(lower):,}. Use "lhs".')
+    if sampler == "sobol" and len(lower) > MAX_SOBOL_PARAMETERS:
+        raise ValueError(f'sampler="sobol" takes {MAX_SOBOL_PARAMETERS:,} parameters, not {len(lower):,}. Use "lhs".')
     if sampler == "sobol":  # SciPy warns unless it draws a power of two, but any count is better than random points
         unit = qmc.Sobol(len(lower), seed=generator).random_base2((count - 1).bit_length())[:count]
     else:

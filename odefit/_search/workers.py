@@ -14,18 +14,17 @@ import torch
 
 from .._fitting.fit import fit
 from .._fitting.layout import ParameterLayout
-from .._fitting.restart import on_device, params_at
+from .._fitting.restart import Array, on_device, params_at
 from .._fitting.result import FitResult
 from .._fitting.stages import OptimizerSpec
-from .._inference.fitted import Array
 from .._randomness import Randomness
 
-Outcome = FitResult | Exception
-Outcomes = Generator[tuple[int, Outcome], None, None]
+StartOutcome = FitResult | Exception
+StartOutcomes = Generator[tuple[int, StartOutcome], None, None]
 
 
 @dataclass(frozen=True)
-class Job:
+class MultistartJob:
     """All that the starts have in common. It is pickled whole, so the loss and `params` keep sharing their Modules."""
 
     loss: Callable[..., Any]
@@ -33,7 +32,7 @@ class Job:
     optimizer: OptimizerSpec
     options: dict[str, Any]
 
-    def run(self, point: Array | None, seed: int | None) -> Outcome:
+    def run(self, point: Array | None, seed: int | None) -> StartOutcome:
         """Fit from a flat point, or from `params` themselves. `seed` is for a loss that draws random numbers."""
         layout = ParameterLayout(self.params)
         with layout.preserved(), ExitStack() as stack:
@@ -48,12 +47,14 @@ class Job:
                 return error
 
 
-def run_here(job: Job, starts: list[tuple[Array | None, int]]) -> Outcomes:
+def run_here(job: MultistartJob, starts: list[tuple[Array | None, int]]) -> StartOutcomes:
     for index, start in enumerate(starts):
         yield index, job.run(*start)
 
 
-def run_on(executor: futures.Executor, job: Job, starts: list[tuple[Array | None, int]], modules: bool) -> Outcomes:
+def run_on(
+    executor: futures.Executor, job: MultistartJob, starts: list[tuple[Array | None, int]], modules: bool
+) -> StartOutcomes:
     """Yields each start's index and outcome as it finishes. What is still queued is cancelled on closing."""
     task: Callable[..., Any]
     if isinstance(executor, futures.ThreadPoolExecutor) and not modules and job.options.get("callback") is None:
@@ -74,7 +75,7 @@ def run_on(executor: futures.Executor, job: Job, starts: list[tuple[Array | None
 
 def _in_new_pool(
     workers: int, context: Any, task: Callable[..., Any], starts: dict[int, Any]
-) -> Generator[tuple[int, Outcome], None, dict[int, Exception]]:
+) -> Generator[tuple[int, StartOutcome], None, dict[int, Exception]]:
     pool = futures.ProcessPoolExecutor(min(workers, len(starts)), mp_context=context)
     try:
         return (yield from _gather(pool, task, starts))
@@ -84,7 +85,7 @@ def _in_new_pool(
 
 def _gather(
     executor: futures.Executor, task: Callable[..., Any], starts: dict[int, Any]
-) -> Generator[tuple[int, Outcome], None, dict[int, Exception]]:
+) -> Generator[tuple[int, StartOutcome], None, dict[int, Exception]]:
     """Returns the starts that were lost because the executor broke."""
     pending: dict[futures.Future[Any], int] = {}
     lost: dict[int, Exception] = {}
@@ -111,7 +112,7 @@ def _gather(
     return lost
 
 
-def _pack(job: Job) -> bytes:
+def _pack(job: MultistartJob) -> bytes:
     import cloudpickle
 
     try:

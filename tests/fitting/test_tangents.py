@@ -76,8 +76,8 @@ def test_columns_match_differences(name):
 
 
 def test_every_rule_is_tried_above(monkeypatch):
-    seen, through = set(), tangents._Walk._through
-    monkeypatch.setattr(tangents._Walk, "_through", lambda *given: seen.add(type(given[1])) or through(*given))
+    seen, through = set(), tangents._ForwardPass._through
+    monkeypatch.setattr(tangents._ForwardPass, "_through", lambda *given: seen.add(type(given[1])) or through(*given))
     for function in (*KNOWN.values(), lambda a, m: m.float()):
         columns(function, X)
     assert {kind.__name__ for kind in set(tangents._RULES) - seen} == set()

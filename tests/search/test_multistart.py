@@ -245,3 +245,8 @@ def test_a_start_that_says_nothing_of_its_size_is_named():
     start = {"offset": 0.0, "bounded": Param(0.0, -1, 1), "sized": 2.0}
     search = odefit.multistart(lambda p: sum((x - 0.5) ** 2 for x in p.values()), start, starts=2, seed=0)
     assert "\noffset started at zero" in str(search)
+
+
+def test_threads_say_that_they_cannot_repeat_random_numbers():
+    with ThreadPoolExecutor(1) as pool, pytest.warns(odefit.OdefitWarning, match="seed cannot repeat"):
+        odefit.multistart(lambda x: (x - torch.rand(())) ** 2, 2.0, "adam", starts=1, seed=0, executor=pool, max_iter=1)

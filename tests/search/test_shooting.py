@@ -7,7 +7,7 @@ import odefit
 from odefit import Batched, Dose, Param, Problem, Signal, fit_shooting
 from odefit._fitting.layout import ParameterLayout
 from odefit._fitting.objective import LossObjective
-from odefit._search.segments import SegmentObjective, Segments, Span
+from odefit._search.segments import SegmentObjective, ShootingSegments, ShootingSpan
 from tests.fit_models import PREDATION, decay, noisy, predation, reference, tensor
 
 TS = np.linspace(0, 10, 101)
@@ -93,7 +93,7 @@ def test_segments_on_the_true_path_leave_no_residual(count):
 
     doses = [Dose([0.0, 2.0, 4.0], 1.0), Dose(1.0, 5.0, duration=5.0)]
     problem = Problem(lambda t, y, k: inflow(t) - k * y, 0.0, ts, exact(ts), doses=doses)
-    segments = Segments(Span(problem, tensor(1.0)), count)
+    segments = ShootingSegments(ShootingSpan(problem, tensor(1.0)), count)
     data, gaps = segments.residuals(tensor(1.0), tensor(exact(segments.nodes))[..., None], tensor([1.0]))
     assert (data.count, gaps.count) == (18, 2 * (count - 1))
     assert (data + gaps).vector.abs().max() < 1e-5
@@ -110,7 +110,7 @@ def test_the_jacobian_of_the_segments_matches_differences(observe, sparse, monke
     problem = Problem(
         predation, Batched([[1.0, 1.0], [2.0, 1.0]]), TS[:13], [DATA[:13]] * 2, observe=observe, rtol=1e-10
     )
-    segments = Segments(Span(problem, tensor(PREDATION)), 4)
+    segments = ShootingSegments(ShootingSpan(problem, tensor(PREDATION)), 4)
     layout = ParameterLayout((PREDATION, noisy(np.ones((2, 3, 2)), 0.1)))
     objective = SegmentObjective(segments, tensor([2.0, 3.0]), layout)
     _, jacobian = objective.linearize(objective.compute(layout.start, "residuals"), False)
@@ -208,3 +208,11 @@ def test_ctrl_c_returns_the_best_so_far():
 def test_misuse(problem, options, error, words):
     with pytest.raises(error, match=words):
         fit_shooting(problem, PREDATION, **options)
+
+
+def test_a_state_too_large_to_shoot_gets_a_warning(monkeypatch):
+    monkeypatch.setattr("odefit._search.shooting.MAX_NODE_VALUES", 0)
+    ts = np.linspace(0, 2, 9)
+    with pytest.warns(odefit.OdefitWarning, match="Give segments"):
+        result = odefit.fit_shooting(odefit.Problem(decay, 1.0, ts, np.exp(-ts)), {"k": 2.0})
+    assert result.params["k"].item() == pytest.approx(1.0, rel=1e-5)
