@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,8 +17,16 @@ def _first_share(wins: Node, a: Node, b: Node) -> tuple[Node, Node]:
     return share, 1 - share
 
 
+class _Over(NamedTuple):
+    """The slope 1 / denominator. Dividing by a subnormal number can give a finite result where multiplying cannot."""
+
+    denominator: Node
+
+
+Slope = Operand | _Over
+
 # For each operation, (result, *operands) -> the slope with respect to each operand; None where there is none.
-_SLOPES: dict[str, Callable[..., Sequence[Operand | None]]] = {
+_SLOPES: dict[str, Callable[..., Sequence[Slope | None]]] = {
     "add": lambda r, a, b: (1, 1),
     "sub": lambda r, a, b: (1, -1),
     "neg": lambda r, a: (-1,),
@@ -25,13 +34,17 @@ _SLOPES: dict[str, Callable[..., Sequence[Operand | None]]] = {
     "fma": lambda r, a, b, c: (b, a, 1),
     "scale": lambda r, a, b: (b, a),
     "product": lambda r, a, b: (b, a),
-    "div": lambda r, a, b: (1 / b, -r / b),
+    "div": lambda r, a, b: (_Over(b), -r / b),
+    "quotient": lambda r, a, b: (_Over(b), apply("quotient", -r, b)),
     "abs": lambda r, a: ((a > 0) - (a < 0),),
     "sqrt": lambda r, a: (0.5 / r,),
     "pow": lambda r, a, b: (apply("scale", b, a ** (b - 1)), g.where(g.eq(a, 0) & (b >= 0), 0.0, r * g.log(a))),
     "exp": lambda r, a: (r,),
     "expm1": lambda r, a: (r + 1,),
-    "log": lambda r, a: (1 / a,),
+    "exp2": lambda r, a: (math.log(2) * r,),
+    "log": lambda r, a: (_Over(a),),
+    "log2": lambda r, a: (_Over(math.log(2) * a),),
+    "log10": lambda r, a: (_Over(math.log(10) * a),),
     "log1p": lambda r, a: (1 / (1 + a),),
     "sin": lambda r, a: (apply("cos", a),),
     "cos": lambda r, a: (-apply("sin", a),),
@@ -48,25 +61,27 @@ _SLOPES: dict[str, Callable[..., Sequence[Operand | None]]] = {
     "atanh": lambda r, a: (1 / (1 - a * a),),
     "erf": lambda r, a: (_ERF * g.exp(-a * a),),
     "erfc": lambda r, a: (-_ERF * g.exp(-a * a),),
+    "hypot": lambda r, a, b: (apply("quotient", a, r), apply("quotient", b, r)),
     "fmod": lambda r, a, b: (1, -apply("trunc", a / b)),
     "maximum": lambda r, a, b: _first_share(a > b, a, b),
     "minimum": lambda r, a, b: _first_share(a < b, a, b),
     "cast": lambda r, a: (1,),
-    "narrow": lambda r, a: (1,),
     "surrogate": lambda r, value, stand_in: (None, 1),
 }
 # These can have an infinite slope, or an infinite value that a later operation tames, as in
 # 1 / (1 + K / x) or 1 / (1 + exp(-x)). From them on, zero times infinity is zero.
-_SINGULAR = frozenset({"sqrt", "pow", "div", "exp", "log", "asin", "acos", "acosh"})
-_LINEAR = frozenset({"where", "route", "contract", "call", "result", "solve"})
+_SINGULAR = frozenset(
+    {"sqrt", "pow", "div", "quotient", "exp", "exp2", "log", "log2", "log10", "asin", "acos", "acosh"}
+)
+_OTHER_DIFFERENTIABLE = frozenset({"where", "route", "contract", "call", "result", "factor", "solve"})
 
 
 def active_nodes(order: Sequence[Node], sources: Sequence[Node]) -> set[Node]:
     """The nodes that change with the sources."""
     active = set(sources)
     for node in order:
-        args = node.args[1:] if node.op in ("where", "surrogate", "solve") else node.args
-        if (node.op in _SLOPES or node.op in _LINEAR) and not active.isdisjoint(args):
+        args = node.args[1:] if node.op in ("where", "surrogate") else node.args
+        if (node.op in _SLOPES or node.op in _OTHER_DIFFERENTIABLE) and not active.isdisjoint(args):
             active.add(node)
     return active
 
@@ -81,7 +96,9 @@ def _after_singular(order: Sequence[Node]) -> set[Node]:
     return found
 
 
-def _chain(tangent: Node, slope: Operand, absorbing: bool) -> Node:
+def _chain(tangent: Node, slope: Slope, absorbing: bool) -> Node:
+    if isinstance(slope, _Over):
+        return apply("quotient" if absorbing and slope.denominator.op != "const" else "div", tangent, slope.denominator)
     if not isinstance(slope, Node):
         return tangent if slope == 1 else -tangent
     return apply("product" if absorbing and slope.op != "const" else "mul", tangent, slope)
@@ -102,7 +119,7 @@ def jvp(outputs: Sequence[Node], tangents: Mapping[Node, Node]) -> list[Node]:
     active, found, absorbing = active_nodes(order, list(tangents)), dict(tangents), _after_singular(order)
     results: dict[Node, list[Node]] = {}
     for node in order:
-        if node not in active or node in found:
+        if node not in active or node in found or node.op == "factor":
             continue
         given = [found.get(arg) for arg in node.args]
         if node.op == "call":
@@ -110,6 +127,8 @@ def jvp(outputs: Sequence[Node], tangents: Mapping[Node, Node]) -> list[Node]:
             results[node] = forward_function(node.attr, mask)(*node.args, *(x for x in given if x is not None))
         elif node.op == "result":
             found[node] = results[node.args[0]][node.attr]
+        elif node.op == "solve":
+            found[node] = _push_solve(node, found)
         else:
             found[node] = g.expand(g.cast(_push(node, given, node in absorbing), node.dtype), node.size)
     return [found.get(node) or g.zeros(node.size, node.dtype) for node in outputs]
@@ -121,7 +140,7 @@ def _push(node: Node, tangents: Sequence[Node | None], absorbing: bool) -> Node:
         return g.where(args[0], tangents[1] or 0.0, tangents[2] or 0.0)
     if node.op == "route":
         return g.route([(x, node.attr[i][0], node.attr[i][1]) for i, x in present], node.size, node.dtype)
-    if node.op in ("contract", "solve"):  # linear in each operand that can be active
+    if node.op == "contract":  # linear in each operand
         return _sum(
             [Node(node.op, (*args[:i], x, *args[i + 1 :]), node.size, node.dtype, node.attr) for i, x in present]
         )
@@ -129,7 +148,27 @@ def _push(node: Node, tangents: Sequence[Node | None], absorbing: bool) -> Node:
     return _sum([_chain(x, slope, absorbing) for i, x in present if (slope := slopes[i]) is not None])
 
 
-class _Sums:
+def _matrix(solve: Node) -> Function:
+    """(the point of the factors, x) -> the product with x that the solve inverts."""
+    matrix: Function = solve.args[0].attr
+    if solve.attr and "transposed" not in matrix.derivatives:
+        # The matrix is linear in its last input, so the derivative by that is the transpose, wherever it is taken.
+        reverse = reverse_function(matrix, tuple(x is matrix.inputs[-1] for x in matrix.inputs), (0,))
+        matrix.derivatives["transposed"] = g.trace(lambda *args: reverse(*args, args[-1]), *matrix.inputs)
+    return matrix.derivatives["transposed"] if solve.attr else matrix
+
+
+def _push_solve(x: Node, tangents: Mapping[Node, Node]) -> Node:
+    """A x = b gives A dx = db - dA x. That holds to every order, and needs no derivative of the factors."""
+    factors, right = x.args
+    terms, mask = [tangents[right]] if right in tangents else [], tuple(arg in tangents for arg in factors.args)
+    if any(mask):
+        moved = [tangents[arg] for arg in factors.args if arg in tangents]
+        terms.append(-forward_function(_matrix(x), (*mask, False)).call(*factors.args, x, *moved)[0])
+    return g.solve(factors, _sum(terms), x.attr)
+
+
+class _Cotangents:
     """Cotangents as they arrive. Those of single elements are joined in one route, not added as whole arrays."""
 
     def __init__(self) -> None:
@@ -151,7 +190,7 @@ class _Sums:
 def vjp(cotangents: Sequence[tuple[Node, Node]], sources: Sequence[Node]) -> list[Node]:
     """The gradient, with respect to the source leaves, of the sum of each node times its cotangent."""
     order = g.topological([node for node, _ in cotangents])
-    active, sums, absorbing = active_nodes(order, sources), _Sums(), _after_singular(order)
+    active, sums, absorbing = active_nodes(order, sources), _Cotangents(), _after_singular(order)
     unused: set[Node] = set()  # nodes in a branch of `where`, whose slopes may be NaN when it is not taken
     results: dict[Node, dict[int, Node]] = {}
     for node, cotangent in cotangents:
@@ -167,12 +206,24 @@ def vjp(cotangents: Sequence[tuple[Node, Node]], sources: Sequence[Node]) -> lis
         elif node in active and node.args and (arrived := sums.get(node)) is not None:
             if node.op == "result":
                 results.setdefault(node.args[0], {})[node.attr] = arrived
+            elif node.op == "solve":
+                _pull_solve(node, arrived, active, sums)
             else:
                 _pull(node, arrived, active, sums, node in unused or node in absorbing)
     return [sums.get(node) or g.zeros(node.size, node.dtype) for node in sources]
 
 
-def _pull(node: Node, cotangent: Node, active: set[Node], sums: _Sums, absorbing: bool) -> None:
+def _pull_solve(x: Node, cotangent: Node, active: set[Node], sums: _Cotangents) -> None:
+    factors, right = x.args
+    pulled, mask = g.solve(factors, cotangent, not x.attr), tuple(arg in active for arg in factors.args)
+    sums.add(right, pulled)
+    if any(mask):
+        parts = reverse_function(_matrix(x), (*mask, False), (0,)).call(*factors.args, x, -pulled)
+        for arg, part in zip([arg for arg in factors.args if arg in active], parts, strict=True):
+            sums.add(arg, part)
+
+
+def _pull(node: Node, cotangent: Node, active: set[Node], sums: _Cotangents, absorbing: bool) -> None:
     args = node.args
     slopes = _SLOPES[node.op](node, *args) if node.op in _SLOPES else ()
     for i, arg in enumerate(args):
@@ -184,8 +235,6 @@ def _pull(node: Node, cotangent: Node, active: set[Node], sums: _Sums, absorbing
         elif node.op == "contract":
             extents, *strides, out = node.attr
             sums.add(arg, g.contract(cotangent, args[1 - i], Loops(extents, out, strides[1 - i], strides[i]), arg.size))
-        elif node.op == "solve":
-            sums.add(arg, Node("solve", (args[0], cotangent), node.size, node.dtype, not node.attr))
         elif node.op == "where":
             if i:
                 sums.add(arg, g.where(args[0], cotangent, 0.0) if i == 1 else g.where(args[0], 0.0, cotangent))

@@ -8,7 +8,7 @@ A node is a flat array of fixed size. The operations are:
   summing are all routes, and so are their transposes.
 - `contract`: sums of products over strided loops, such as a matrix product.
 - `call` and `result`: a `Function` applied to operands, and one of its outputs.
-- `factor` and `solve`: the LU factors of I - shift * Jacobian of a function, and a solve with them.
+- `factor` and `solve`: the LU factors of a matrix that is given as a linear function, and a solve with them.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -22,11 +22,21 @@ Index = NDArray[np.int64]
 Operand = Union["Node", float]
 F32, F64 = "f32", "f64"
 
-ELEMENTWISE = frozenset(
-    """add sub mul div neg fma abs sqrt pow exp expm1 log log1p sin cos tan asin acos atan atan2 sinh cosh tanh asinh
-    acosh atanh erf erfc floor ceil round trunc fmod maximum minimum lt le eq ne where cast narrow detach surrogate
-    scale product copysign power_of_two exponent mantissa""".split()  # noqa: SIM905
+# These mean what they mean in torch and, but for the comparisons and the extremes, in C.
+STANDARD = frozenset(
+    """neg abs sqrt exp exp2 expm1 log log2 log10 log1p sin cos tan asin acos atan atan2 sinh cosh tanh asinh acosh
+    atanh erf erfc hypot floor ceil round trunc fmod maximum minimum lt le eq ne""".split()  # noqa: SIM905
 )
+ELEMENTWISE = STANDARD | {
+    *("add", "sub", "mul", "div", "fma", "pow", "copysign", "where", "cast"),
+    "detach",  # its operand, with no derivative
+    "surrogate",  # the value of the first operand, with the derivatives of the second
+    "scale",  # a product that is zero whenever its first factor is
+    "product",  # a product that is zero whenever either factor is
+    "quotient",  # a quotient that is zero whenever the numerator is zero or the denominator infinite
+    *("power_of_two", "exponent", "mantissa"),  # work on a number's bits, with no derivative
+}
+_MAX_MULTIPLIED_POWER = 16  # the rounding error of repeated multiplication grows with the power
 _INLINED_COST = 48  # a function with more operations than this is compiled once and called
 
 
@@ -55,7 +65,7 @@ class Node:
         return apply("div", other, self)
 
     def __pow__(self, exponent: Operand) -> "Node":
-        if isinstance(exponent, Node) or exponent % 1 or abs(exponent) > 16:
+        if isinstance(exponent, Node) or exponent % 1 or abs(exponent) > _MAX_MULTIPLIED_POWER:
             return apply("pow", self, exponent)
         if exponent <= 0:
             return 1 / self**-exponent if exponent else expand(const(1.0, self.dtype), self.size)
@@ -136,8 +146,12 @@ where, eq, maximum, minimum = map(_elementwise, ("where", "eq", "maximum", "mini
 exp, log, sqrt, floor, detach = map(_elementwise, ("exp", "log", "sqrt", "floor", "detach"))
 
 
-def xlogy(x: Node, y: Node) -> Node:
-    return apply("scale", x, log(y))
+def isnan(x: Node) -> Node:
+    return apply("ne", x, x)
+
+
+def xlogy(x: Operand, y: Node) -> Node:
+    return where(isnan(y), y, apply("scale", x, log(y)))
 
 
 def rms(x: Node) -> Node:
@@ -188,6 +202,16 @@ class Loops(NamedTuple):
 
 def contract(a: Node, b: Node, loops: Loops, size: int) -> Node:
     return Node("contract", (a, b), size, a.dtype, loops)
+
+
+def factor(matrix: "Function", *point: Node) -> Node:
+    """The LU factors of the matrix A for which `matrix(*point, x)` is A x. Its size is the room that a kernel needs."""
+    [product] = matrix.outputs
+    return Node("factor", point, product.size * (product.size + 3), product.dtype, matrix)
+
+
+def solve(factors: Node, right: Node, transposed: bool = False) -> Node:
+    return Node("solve", (factors, right), right.size, right.dtype, transposed)
 
 
 def topological(outputs: Iterable[Node]) -> list[Node]:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from .._ir.graph import Index, Loops
-from .ir import Code, Offset, vector
+from .llvm_builder import Code, Offset, vector
 
 _MOST_UNROLLED = 6
 

@@ -8,11 +8,11 @@ from collections.abc import Callable, Mapping, Sequence
 import numpy as np
 
 from .._ir import graph as g
-from .._ir import short_solver
+from .._ir import unrolled_lu
 from .._ir.graph import ELEMENTWISE, F64, Function, Node
 from . import array_loops, linear_solver
 from .instructions import constant, inline, instruction
-from .ir import BYTES, SCALARS, Code, Module, Offset, number, vector
+from .llvm_builder import BYTES, SCALARS, Code, Module, Offset, number, vector
 
 SHORT = 4  # the longest array that is kept in registers
 _MOST_UNROLLED_TERMS = 32
@@ -206,7 +206,7 @@ class Block:
             linear_solver.call(code, "factor", n, dtype, factors)
             return
         entries = [self.element(node, i) for i in range(n * n)]
-        for i, value in enumerate(self._unrolled(short_solver.factor, n, entries, dtype)):
+        for i, value in enumerate(self._unrolled(unrolled_lu.factor, n, entries, dtype)):
             code.store(value, factors, i, dtype)
 
     def _solve(self, node: Node) -> None:
@@ -214,7 +214,7 @@ class Block:
         if n <= SHORT:
             given = [self.element(right, i) for i in range(n)]
             given += [self.element(factors, i) for i in range(n * n + math.comb(n, 2))]
-            solve = short_solver.solve_transposed if node.attr else short_solver.solve
+            solve = unrolled_lu.solve_transposed if node.attr else unrolled_lu.solve
             self._registers[node] = self._unrolled(solve, n, given, node.dtype)
             return
         self.address(right)

@@ -1,12 +1,13 @@
 """The table of code: each elementwise operation on one register."""
 
+import math
 from collections.abc import Sequence
 from functools import cache
 
 from .._ir import graph as g
+from .._ir.elementary import EXPANSIONS
 from .._ir.graph import F32, F64, Node
-from .._ir.vector_math import EXPANSIONS
-from .ir import SCALARS, Code, number, vector
+from .llvm_builder import SCALARS, Code, number, vector
 
 _ARITHMETIC = {"add": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv", "fmod": "frem"}
 _COMPARISONS = {"lt": "olt", "le": "ole", "eq": "oeq", "ne": "une"}
@@ -42,10 +43,15 @@ def instruction(code: Code, node: Node, args: Sequence[str], width: int) -> str:
             return code.select(code.truth(args[0], dtype, width), args[1], args[2], dtype, width)
         case "maximum" | "minimum":
             return _extreme(code, node, args, width)
-        case "scale":  # a product that is zero whenever its first factor is
+        case "scale":
             product = code.let(f"fmul {kind} {args[0]}, {args[1]}")
             return code.select(code.truth(args[0], dtype, width), product, "zeroinitializer", dtype, width)
-        case "product":  # one that is zero whenever either factor is
+        case "quotient":
+            size = code.intrinsic("fabs", dtype, width, args[1])
+            finite = code.let(f"fcmp une {kind} {size}, {constant(math.inf, dtype)}")
+            both = code.let(f"and <{width} x i1> {code.truth(args[0], dtype, width)}, {finite}")
+            return code.select(both, code.let(f"fdiv {kind} {args[0]}, {args[1]}"), "zeroinitializer", dtype, width)
+        case "product":
             both = code.let(
                 f"and <{width} x i1> {code.truth(args[0], dtype, width)}, {code.truth(args[1], dtype, width)}"
             )
@@ -54,9 +60,6 @@ def instruction(code: Code, node: Node, args: Sequence[str], width: int) -> str:
             return code.let(
                 f"{'fpext' if dtype == F64 else 'fptrunc'} {vector(node.args[0].dtype, width)} {args[0]} to {kind}"
             )
-        case "narrow":
-            single = vector(F32, width)
-            return code.let(f"fpext {single} {code.let(f'fptrunc {kind} {args[0]} to {single}')} to {kind}")
         case "power_of_two" | "exponent" | "mantissa":
             return _bits(code, op, args[0], dtype, width)
     if op in EXPANSIONS and width > 1:

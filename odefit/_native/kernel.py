@@ -17,7 +17,7 @@ from typing import Any
 from .._ir import graph as g
 from .._ir.graph import F64, Node, Operand
 from .codegen import SHORT, Block
-from .ir import Arena, Code, Module, Offset, vector
+from .llvm_builder import Arena, Code, Module, Offset, vector
 
 _SIGNATURE = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_char_p] * 2, *[ctypes.c_void_p] * 3, ctypes.c_int64)
 _MARGIN = 128  # bytes that a loop over whole registers may read past an array
@@ -174,6 +174,17 @@ class Kernel:
         return Compiled(function, engine, *sizes)
 
 
+def execution_refusal() -> str | None:
+    """Why this process cannot run a kernel, if so. Calling one would then end it with a segmentation fault."""
+    import llvmlite.binding as llvm
+
+    try:
+        llvm.check_jit_execution()
+    except OSError:
+        return "this process may not create executable memory (SELinux, MemoryDenyWriteExecute or the like forbids it)"
+    return None
+
+
 @cache
 def _host() -> tuple[Any, dict[str, Any]]:
     import llvmlite.binding as llvm
@@ -192,6 +203,8 @@ def _host() -> tuple[Any, dict[str, Any]]:
 def _compile(text: str) -> Any:
     import llvmlite.binding as llvm
 
+    if refusal := execution_refusal():  # it can come into force between a solve and its backward pass
+        raise RuntimeError(f'The native engine cannot compile: {refusal}. Use engine="torch".')
     target, options = _host()
     machine = target.create_target_machine(**options)
     module = llvm.parse_assembly(text)

@@ -8,13 +8,9 @@ from collections.abc import Iterator
 
 from .._ir.graph import F64
 from .instructions import constant
-from .ir import BYTES, Code, Module, Offset, vector
+from .llvm_builder import BYTES, Code, Module, Offset, vector
 
 _SPARSE_FROM = 12  # below this size, looking for zeros costs more than it saves
-
-
-def storage(n: int) -> int:
-    return n * n + 3 * n
 
 
 class _Routine:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 from .._ir import graph as g
@@ -10,7 +11,6 @@ from .._ir.graph import F64, Function, Node
 from .._ode.model import Graph
 from .._ode.steps import mean_slope
 from .._ode.tableaus import Method
-from .linear_solver import storage
 
 
 class Variant(NamedTuple):
@@ -65,6 +65,9 @@ def _loop_invariants(graph: Graph, active_inputs: Sequence[Node]) -> tuple[list[
         for group in (varying, given):
             if not group.isdisjoint(node.args):
                 group.add(node)
+    for node in reversed(order):  # prepared values are stored in the state's dtype
+        if node in varying:
+            varying.update(arg for arg in node.args if arg.dtype != graph.y.dtype)
     used = [arg for node in order if node in varying for arg in node.args] + [graph.rhs]
     fixed = [node for node in dict.fromkeys(used) if node in given and node not in varying]
     active = active_nodes(order, active_inputs)
@@ -111,18 +114,11 @@ class GraphSystem:
         return total if scale is None else scale * total
 
     def linearise(self, t: Node, y: Node, shift: Node) -> tuple[Node, Node, Callable[[Node], Node]]:
-        n, point = y.size, self._arguments(t, y)
+        point = self._arguments(t, y)
         by_time = forward_function(self.rhs, (True, False, False, False, False))
         by_state = forward_function(self.rhs, (False, True, False, False, False))
         column = g.trace(lambda scale, *args: [args[-1] - scale * by_state(*args)[0]], shift, *point, y)
-        factors = Node("factor", (shift, *point), storage(n), y.dtype, column)
-
-        def solve(right: Node) -> Node:
-            # x = right + shift * J x. Differentiating that at a fixed x needs no derivative of the factors.
-            value = Node("solve", (factors, g.detach(right)), n, y.dtype, False)
-            implicit = right + shift * by_state.call(*point, value)[0]
-            return g.apply("surrogate", value, Node("solve", (factors, implicit), n, y.dtype, False))
-
+        solve = partial(g.solve, g.factor(column, shift, *point))
         return self(t, y), by_time(*point, g.const(1.0, F64))[0], solve
 
 

@@ -9,6 +9,7 @@ from torch import Tensor
 from .._eager.bundles import bundle_length
 from .._errors import warn
 from .._inputs import tensors_in
+from .._native.kernel import execution_refusal
 from .._ode.task import Task
 from .._tracing.field import Field
 from .._tracing.model import analyse, beyond_reach, measure
@@ -53,7 +54,7 @@ def _affordable(calls: int, demanded: bool) -> float:
 
 @lru_cache(maxsize=MAX_TRACES)
 def _native_plan(trace: Trace, options: Options) -> Plan | None:
-    if options.engine == "torch" or options.sensitivity == "backprop" or beyond_reach(trace):
+    if options.engine == "torch" or options.sensitivity == "backprop" or beyond_reach(trace) or execution_refusal():
         return None
     affordable = _affordable(len(trace.calls), options.engine == "native")
     if measure(trace).elements > affordable:
@@ -67,9 +68,11 @@ def _report_obstacle(field: Field, device: torch.device, demanded: bool) -> None
     """Raise if the native engine was demanded. Otherwise warn, if a rewritten f would be much faster."""
     trace, site = field.trace, field.obstacle
     reason = f"the state is on {device}, and it compiles for the CPU" if device.type != "cpu" else None
-    if reason := reason or (beyond_reach(trace) if trace else None):
+    if reason := reason or (beyond_reach(trace) or execution_refusal() if trace else None):
         if demanded:
             raise ValueError(f'engine="native" cannot take this problem: {reason}. Use engine="torch" or "auto".')
+        if trace and device.type == "cpu" and measure(trace).elements <= _affordable(len(trace.calls), False):
+            warn(f'This solve runs in the much slower torch engine: {reason}. Pass engine="torch" to silence this.')
         return
     elements = measure(trace).elements if trace else sum(x.numel() for x in tensors_in(field.recorder.values))
     if elements > _affordable(len(field.recorder.calls), demanded):

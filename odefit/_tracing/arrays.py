@@ -4,7 +4,7 @@ import math
 from bisect import bisect_right
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from functools import cache
 
 import numpy as np
 import torch
@@ -13,15 +13,22 @@ from torch import Tensor
 from .._ir import graph as g
 from .._ir.graph import Node
 
+Dims = int | Sequence[int] | None  # torch's `dim` argument
+
 
 class Elements:
-    """Numbers every element of every node. Element 0 is the constant zero, which torch pads with."""
+    """Numbers every element of every node. Element 0 is the constant zero, which torch pads with.
+
+    Attributes:
+        dtype: The dtype of the operation that is being lowered. Nodes are handed out in it.
+    """
 
     def __init__(self, dtype: str) -> None:
         self.dtype = dtype
         self._nodes = [g.const(0.0, dtype)]
         self._starts = [0, 1]
         self._varying: dict[Node, bool] = {}
+        self._cast = cache(g.cast)
 
     def mark_varying(self, leaves: Sequence[Node]) -> None:
         self._varying |= dict.fromkeys(leaves, True)
@@ -55,7 +62,7 @@ class Elements:
             owner = bisect_right(self._starts, flat[left[0]]) - 1
             start, stop = self._starts[owner : owner + 2]
             inside = (flat[left] >= start) & (flat[left] < stop)
-            parts.append((self._nodes[owner], flat[left[inside]] - start, left[inside]))
+            parts.append((self._cast(self._nodes[owner], self.dtype), flat[left[inside]] - start, left[inside]))
             left = left[~inside]
         return g.route(parts, len(flat), self.dtype)
 
@@ -89,19 +96,19 @@ class Array:
         shape = np.broadcast_shapes(self.shape, *(other.shape for other in others))
         return self.elements.array(rule(*(x.broadcast(shape) for x in (self, *others))), shape)
 
-    def axes(self, dim: Any) -> list[int]:
+    def axes(self, dim: Dims) -> list[int]:
         """Torch's `dim` argument as a list. None, or an empty one, means all."""
         dims = [dim] if isinstance(dim, int) else [] if dim is None else list(dim)
         return sorted({d % self.ndim for d in dims}) if dims and self.ndim else list(range(self.ndim))
 
-    def sum(self, dim: Any = None) -> "Array":
+    def sum(self, dim: Dims = None) -> "Array":
         """Summed axes stay, with length one."""
         shape = [1 if axis in self.axes(dim) else length for axis, length in enumerate(self.shape)]
         size, node = math.prod(shape), self.node
         target = np.broadcast_to(np.arange(size).reshape(shape), self.shape).ravel()
         return self.elements.array(g.route([(node, np.arange(node.size), target)], size, node.dtype), shape)
 
-    def fold(self, rule: Callable[[Node, Node], Node], dim: Any = None) -> "Array":
+    def fold(self, rule: Callable[[Node, Node], Node], dim: Dims = None) -> "Array":
         """Reduce by halves. Reduced axes stay, with length one."""
         array = self
         for axis in self.axes(dim):

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from .._inputs import tensors_in
+from . import precision
 from .ledger import is_newer
 from .recorder import Recorder
 from .trace import GRADIENT, MAX_TRACES, STATE, TIME, Y_SLOT, Call, Sighting, Site, Slot, Trace
@@ -136,11 +137,16 @@ def origins(results: Sequence[Tensor], first_node: int) -> tuple[list[Tensor], b
 def intern(recorder: Recorder, result: Any) -> Trace:
     """The one trace that all recordings of this structure share."""
     y = recorder.values[Y_SLOT]
-    key = (tuple(recorder.calls), tuple(recorder.sources), result, y.shape, y.dtype, recorder.altered)
+    key: tuple[Any, ...] = (tuple(recorder.calls), tuple(recorder.sources), result, y.shape, y.dtype, recorder.altered)
+    if recorder.overwritten:  # strides decide whether a write reaches a tensor through a reshape
+        key += tuple(x.stride() for x in recorder.inputs)
     trace = _traces.get(key)
     if trace is None:
         trace = make_trace(recorder, result)
         remember(_traces, key, trace)
+    if y.is_cpu and precision.needs_check(trace):
+        recorder.by_value |= any(x.dtype != y.dtype for x in recorder.inputs)
+        return precision.checked(trace, recorder.values, recorder.inputs)
     return trace
 
 

@@ -4,7 +4,9 @@ Each tensor is mirrored by a tensor of *element numbers*, which say where its el
 indexing, reshaping and joining run on those mirrors, so views and writes in place mean just what they mean in torch.
 """
 
+import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,15 +14,20 @@ import torch
 from torch import Tensor
 
 from .._ir import graph as g
-from .._ir.graph import F32, F64, Node
+from .._ir.graph import F32, F64, Node, Operand
 from .._ode.model import Graph
+from .array_rules import ARRAY_RULES, extreme_along
 from .arrays import Array, Elements
 from .operations import CASTS, LIKE, Kind, describe
-from .rules import ARRAY_RULES, ELEMENTWISE_RULES, TRUTH_VALUED, extreme_along
-from .trace import T_SLOT, Y_SLOT, Call, Trace, fill, slots_in
+from .rules import ELEMENTWISE_RULES
+from .trace import T_SLOT, Y_SLOT, Call, Slot, Trace, fill, operand_slots, slots_in
 from .zeros import GUARDS
 
 DTYPES = {torch.float32: F32, torch.float64: F64}
+_INTEGERS = (torch.int64, torch.int32)
+_RESHAPES = ("reshape", "reshape_as", "view", "view_as", "flatten", "unflatten", "ravel")
+# A view fails on a mirror whose strides differ from the real ones. Nothing is written through such a mirror.
+_VIEWS_OR_COPIES: dict[Any, Any] = {Tensor.view: Tensor.reshape, Tensor.view_as: Tensor.reshape_as}
 
 
 class Unsupported(Exception):
@@ -33,11 +40,14 @@ class Unsupported(Exception):
 def lower(trace: Trace) -> Graph:
     lowering = _Lowering(trace)
     for position, call in enumerate(trace.calls):
+        if trace.inexact == (position if trace.origins is None else trace.origins[position]):
+            raise Unsupported(position)
         try:
             lowering.call(call)
         except (TypeError, KeyError, ValueError, AttributeError, IndexError, RuntimeError) as error:
             # Torch has already accepted these arguments, so the rule does not cover them.
             raise Unsupported(position) from error
+    lowering.elements.dtype = lowering.dtype
     slope = lowering.elements.node(lowering.stacked(fill(trace.result, lowering.values)))
     leaves = lowering.leaves
     row = g.leaf(1, slope.dtype) if trace.row is None else leaves[trace.row]
@@ -70,71 +80,74 @@ class _Lowering:
         in_place = kwargs.pop("inplace", False) or in_place
         if not in_place and not call.outputs:
             return
-        slots = call.outputs or call.args[:1]
-        like = self.trace.slots[slots[0]]
+        like = self.trace.slots[(call.outputs or call.args)[0]]
+        operands = [self.trace.slots[slot] for slot in operand_slots(call)]
+        if any(slot.dtype and slot.dtype.is_complex for slot in operands):
+            raise TypeError("complex numbers")
         if kind is Kind.MOVEMENT:
-            self._move(name, call, args, kwargs, like.dtype)
+            self._move(name, call, args, kwargs, operands)
             return
-        if name in ("max", "min") and len(args) == 2 and isinstance(args[1], Array):
-            name, kind = name + "imum", Kind.ELEMENTWISE
-        elif name in ("max", "min") and len(slots) == 2:
-            for slot, array in zip(slots, extreme_along(name + "imum", *args, **kwargs), strict=True):
-                self.values[slot] = Array(self.elements, array.ids.reshape(like.shape))
+        self.elements.dtype = self._working_dtype(like, operands)
+        if name in ("max", "min") and len(call.outputs) == 2:
+            for slot, array in zip(call.outputs, extreme_along(name + "imum", *args, **kwargs), strict=True):
+                self._define(slot, array.ids.reshape(like.shape))
             return
-        elif call.function is Tensor.where:
-            name = "where_method"
-        elif name.startswith("logical") and like.dtype != torch.bool:
-            raise TypeError("bits of integers")
-        if name in CASTS:
-            if like.dtype == torch.float64 and self.dtype == F32:
-                raise TypeError("float64 inside a float32 field")
-            node = args[0].node
-        elif name in LIKE:
-            value: Any = (
-                [*args, kwargs.get("fill_value")][1 + (name == "new_full")] if "full" in name else "ones" in name
-            )
-            node = value.node if isinstance(value, Array) else g.const(value, self.dtype)
-        elif kind is Kind.ELEMENTWISE:
-            node = self._elementwise(name, call.guarded, args, kwargs, like.shape)
-        else:
-            node = ARRAY_RULES[name](*args, **kwargs).node
-        if name not in TRUTH_VALUED:
-            node = self._convert(node, like.dtype)
-        ids = self.elements.array(node, like.shape).ids
+        ids = self.elements.array(_convert(self._node(call, args, kwargs, like), like, operands), like.shape).ids
         if in_place:
             args[0].ids.copy_(ids)
-        elif name in ("detach", "data") or 0 in like.strides or not ids.numel():
-            self.values[slots[0]] = Array(self.elements, ids)
-        else:  # the real strides decide whether a later reshape is a view
-            self.values[slots[0]] = Array(self.elements, ids.new_empty_strided(like.shape, like.strides).copy_(ids))
+        else:
+            self._define(call.outputs[0], ids)
 
-    def _elementwise(
-        self, name: str, guarded: bool, args: list[Any], kwargs: dict[str, Any], shape: Sequence[int]
-    ) -> Node:
+    def _working_dtype(self, like: Slot, operands: Sequence[Slot]) -> str:
+        """The dtype that torch computes in. Float64 stands in for the integers."""
+        if like.dtype and like.dtype.is_floating_point:
+            return DTYPES[like.dtype]
+        floats = [(bool(x.shape), DTYPES[x.dtype]) for x in operands if x.dtype and x.dtype.is_floating_point]
+        if floats:  # a tensor without dimensions yields to any other
+            return max(floats)[1]
+        return self.dtype if all(x.dtype == torch.bool for x in (like, *operands)) else F64
+
+    def _node(self, call: Call, args: list[Any], kwargs: dict[str, Any], like: Slot) -> Node:
+        """The call's result, in the working dtype."""
+        name, kind, _ = describe(call.function)
+        if name in ("max", "min") and len(args) == 2 and isinstance(args[1], Array):
+            name, kind = name + "imum", Kind.ELEMENTWISE
+        elif call.function is Tensor.where:  # x.where(condition, other)
+            kwargs |= dict(zip(("input", "condition", "other"), args, strict=False))
+            args = []
+        elif name.startswith("logical") and like.dtype != torch.bool:
+            raise TypeError("the bits of integers")
+        elif name == "diff" and like.dtype == torch.bool:
+            raise TypeError("differences of truth values")
+        elif name in CASTS and like.dtype == torch.float64 and self.dtype == F32:
+            raise TypeError("float64 in a kernel that receives float32")
+
         def operand(value: Any) -> Any:
-            return value.broadcast(shape) if isinstance(value, Array) else value
+            return value.broadcast(like.shape) if isinstance(value, Array) else value
 
-        operands = [operand(value) for value in args]
-        if guarded:
-            exponent = (
-                operands[1:] if name != "pow" or isinstance(operands[1], Node) else [g.const(args[1], self.dtype)]
-            )
-            node: Node = (
-                GUARDS["sqrt"](g, operands[0]) if args[1:] == [0.5] else GUARDS[name](g, operands[0], *exponent)
-            )
-            return node
-        result = ELEMENTWISE_RULES[name](*operands, **{key: operand(value) for key, value in kwargs.items()})
-        return result if isinstance(result, Node) else g.const(result, self.dtype)
+        result: Operand
+        if name in CASTS:
+            result = args[0].node
+        elif name in LIKE and "full" in name:
+            result = operand([*args, kwargs.get("fill_value")][2 if name == "new_full" else 1])
+        elif name in LIKE:
+            result = float("ones" in name)
+        elif kind is Kind.ELEMENTWISE:
+            rule = partial(GUARDS[name], g) if call.guarded else ELEMENTWISE_RULES[name]
+            result = rule(*map(operand, args), **{key: operand(value) for key, value in kwargs.items()})
+        else:
+            result = ARRAY_RULES[name](*args, **kwargs).node
+            if result.size != math.prod(like.shape):
+                raise ValueError("other axes than the rule reduces")
+        return result if isinstance(result, Node) else g.const(result, self.elements.dtype)
 
-    def _convert(self, node: Node, dtype: torch.dtype | None) -> Node:
-        """Round as torch does for a result of another dtype than the state's."""
-        if dtype == torch.bool:
-            return g.apply("ne", node, 0.0)
-        if dtype in (torch.int64, torch.int32):
-            return g.apply("trunc", node)
-        return g.apply("narrow", node) if (DTYPES[dtype or torch.float64], self.dtype) == (F32, F64) else node
+    def _define(self, slot: int, ids: Tensor) -> None:
+        """A new tensor. Its mirror gets the real strides, which decide whether a later reshape is a view."""
+        shape, strides, _, _ = self.trace.slots[slot]
+        mirror = ids.new_empty_strided(shape, strides).copy_(ids) if 0 not in strides else ids.clone()
+        self.values[slot] = Array(self.elements, mirror)
 
-    def _move(self, name: str, call: Call, args: list[Any], kwargs: dict[str, Any], dtype: torch.dtype | None) -> None:
+    def _move(self, name: str, call: Call, args: list[Any], kwargs: dict[str, Any], operands: Sequence[Slot]) -> None:
         data = {"setitem": (0, 2), "broadcast_tensors": range(len(args))}.get(
             name, (0, 1) if name.endswith("_as") else (0,)
         )
@@ -144,15 +157,51 @@ class _Lowering:
         if any(isinstance(value, torch.dtype) for value in (*args, *kwargs.values())):
             raise TypeError("a view of another dtype")
         if name == "setitem":
-            value = args[2] if isinstance(args[2], Array) else self.elements.array(g.const(args[2], self.dtype), ())
-            args[2] = self.elements.array(self._convert(value.node, dtype), value.shape)
+            args[2] = self._stored(args[2], operands[0], operands[1:])
         elif name == "pad":
             filling = args.pop(3) if len(args) > 3 else kwargs.pop("value", None)
-            if filling:
-                kwargs["value"] = self.elements.array(g.const(filling, self.dtype), ()).ids.item()
-        result = call.function(*_mirrors(args), **{key: _mirrors(value) for key, value in kwargs.items()})
+            if filling is not None:
+                kwargs["value"] = self._stored(filling, operands[0], []).ids.item() if filling else 0
+        function = _VIEWS_OR_COPIES.get(call.function, call.function)
+        result = function(*_mirrors(args), **{key: _mirrors(value) for key, value in kwargs.items()})
+        sources = {self.values[slot].ids.untyped_storage().data_ptr() for slot in operand_slots(call)}
         for slot, ids in zip(call.outputs, [result] if isinstance(result, Tensor) else result or (), strict=False):
-            self.values[slot] = Array(self.elements, ids)
+            copied = name == "contiguous" or (name in _RESHAPES and not _can_view(operands[0], ids.shape))
+            if copied or ids.untyped_storage().data_ptr() not in sources:
+                self._define(slot, ids)
+            else:
+                self.values[slot] = Array(self.elements, ids)
+
+    def _stored(self, value: Array | float, target: Slot, operands: Sequence[Slot]) -> Array:
+        """The value as it is once it has been written into the target."""
+        self.elements.dtype = self._working_dtype(target, operands)
+        node, shape = (value.node, value.shape) if isinstance(value, Array) else (g.const(value, F64), ())
+        return self.elements.array(_convert(g.cast(node, self.elements.dtype), target, operands), shape)
+
+
+def _convert(node: Node, like: Slot, operands: Sequence[Slot]) -> Node:
+    """Round a result as its dtype does."""
+    if like.dtype == torch.bool:
+        return node if node.op in ("lt", "le", "eq", "ne") else g.apply("ne", node, 0.0)
+    if like.dtype in DTYPES:
+        return node
+    if like.dtype not in _INTEGERS:
+        raise TypeError("a dtype that kernels lack")
+    whole = g.apply("trunc", g.cast(node, F64)) + 0.0  # integers have no negative zero
+    if all(slot.dtype in (*_INTEGERS, torch.bool) for slot in operands):
+        return whole
+    # What a number out of range turns into depends on the processor, so torch is asked.
+    low, high, nan = torch.tensor([-math.inf, math.inf, math.nan], device="cpu").to(like.dtype).tolist()
+    outside = g.where(whole < 0, low, g.where(whole > 0, high, nan))
+    return g.where(abs(whole) < torch.iinfo(like.dtype).max + 1, whole, outside)
+
+
+def _can_view(source: Slot, shape: Sequence[int]) -> bool:
+    try:
+        torch.empty_strided(source.shape, source.strides, device="meta").view(shape)
+    except (RuntimeError, ValueError):
+        return False
+    return True
 
 
 def _mirrors(value: Any) -> Any:

@@ -4,6 +4,9 @@ from enum import Enum, auto
 from functools import lru_cache
 from typing import Any, NamedTuple
 
+from .array_rules import ARRAY_RULES
+from .rules import ELEMENTWISE_RULES
+
 
 class Kind(Enum):
     METADATA = auto()  # looks at shapes or types only, and is not recorded
@@ -32,11 +35,7 @@ LIKE = names("zeros_like ones_like empty_like full_like new_zeros new_ones new_e
 SHAPED_AS = names("expand_as view_as reshape_as type_as")
 FROM_DATA = names("tensor as_tensor asarray new_tensor new")
 PRODUCTS = names("matmul rmatmul mm mv bmm dot inner addmm addmv linear einsum")
-# The pure functions that the native engine has a rule for.
-COMPILED = PRODUCTS | names(
-    """sum mean prod cumsum diff max min amax amin any all norm vector_norm logsumexp softmax log_softmax outer cross
-    trace index_add detach data sample"""
-)
+COMPILED = frozenset({*ARRAY_RULES, "sample"})  # the pure functions that the native engine takes
 # These are pure unless their flag `training` is set.
 TRAINING = names("batch_norm dropout dropout1d dropout2d dropout3d alpha_dropout")
 
@@ -46,13 +45,7 @@ _KINDS = {
         is_sparse is_nested is_floating_point is_complex is_contiguous stride element_size requires_grad is_leaf
         grad_fn result_type hash repr format"""
     ),
-    Kind.ELEMENTWISE: COMPARISONS | STEPS | names(
-        """add sub rsub mul div rdiv neg positive pow rpow square sqrt rsqrt reciprocal exp exp2 expm1 log log2 log10
-        log1p sin cos tan asin acos atan atan2 sinh cosh tanh asinh acosh atanh erf erfc abs hypot xlogy logaddexp
-        sigmoid logit relu relu6 leaky_relu elu selu celu gelu silu mish softplus softsign log_sigmoid hardtanh
-        hardsigmoid hardswish tanhshrink maximum minimum clamp clamp_min clamp_max where masked_fill lerp addcmul
-        addcdiv eq ne logical_and logical_or logical_xor logical_not isnan isfinite deg2rad rad2deg fill zero copy"""
-    ),
+    Kind.ELEMENTWISE: frozenset(ELEMENTWISE_RULES),
     Kind.MOVEMENT: names(
         """getitem setitem unbind select narrow split chunk tensor_split stack cat hstack vstack column_stack roll flip
         fliplr flipud reshape reshape_as view view_as flatten unflatten ravel squeeze unsqueeze expand expand_as

@@ -11,6 +11,7 @@ from .._inputs import Batched, tensors_in
 from .ledger import Ledger, here, map_tensors
 from .operations import CASTS, COMPILED, FROM_DATA, LIKE, PRODUCTS, SHAPED_AS, TRAINING, Kind, Operation, describe
 from .trace import DYNAMIC, GRADIENT, LITERAL, STATE, VARYING, Template, guard
+from .zeros import CLAMPS
 
 _INDEXED = frozenset({"getitem", "setitem", "index_select", "gather", "take", "index_add", "repeat_interleave"})
 _METADATA, _ELEMENTWISE, _MOVEMENT, _PURE = Kind.METADATA, Kind.ELEMENTWISE, Kind.MOVEMENT, Kind.PURE
@@ -46,7 +47,7 @@ class Recorder(Ledger, TorchFunctionMode):
         try:
             as_given = not self.stand_ins or (known and self.stand_ins.keys().isdisjoint(map(id, args)))
             result = function(*args) if as_given else function(*self.substitute(args))
-        except RuntimeError:  # perhaps dtypes that `_promoted` can reconcile
+        except (RuntimeError, OverflowError):  # perhaps mixed dtypes or a huge integer, which can be reconciled
             return self._general(operation, function, args, {})
         if (
             type(result) is not Tensor
@@ -73,6 +74,7 @@ class Recorder(Ledger, TorchFunctionMode):
     def _general(self, operation: Operation, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         name, kind, in_place = operation
         self._seen = 0
+        args, kwargs = self._huge_as_floats(args), {key: self._huge_as_floats(x) for key, x in kwargs.items()}
         if kind is Kind.READ:
             return self._read(name, function, args, kwargs)
         if kind is Kind.FACTORY:
@@ -106,6 +108,10 @@ class Recorder(Ledger, TorchFunctionMode):
         elif name in SHAPED_AS:
             self._seen = self._depends(args[:1])
         guarded = not in_place and not kwargs and self._is_singular(name, args)
+        if name in CLAMPS and "out" not in kwargs:
+            operands = [x for x in (*args, *kwargs.values()) if x is not None]
+            guarded = len(operands) > 1 and (args[0] if args else kwargs["input"]).is_floating_point()
+            self.altered |= guarded
         if self.stand_ins:
             args, kwargs = self.substitute(args), {key: self.substitute(a) for key, a in kwargs.items()}
         result = (guard(function) if guarded else function)(*args, **kwargs)
@@ -122,6 +128,15 @@ class Recorder(Ledger, TorchFunctionMode):
             return result if id(result) in self._slots else self._constant(name, result, self._seen)
         self._note(name, function, templates, keywords, result, guarded)
         return result
+
+    def _huge_as_floats(self, value: Any) -> Any:
+        """Torch refuses an integer beyond int64, such as 6 * 10**23."""
+        if type(value) in (list, tuple):
+            return type(value)([self._huge_as_floats(item) for item in value])
+        if type(value) is int and not -(2**63) <= value < 2**63:
+            self.altered = True
+            return float(value)
+        return value
 
     def _promoted(self, args: Any) -> Any:
         """Torch's products refuse mixed dtypes, such as a default float32 matrix and a float64 state."""
@@ -270,7 +285,7 @@ def _classify(function: Any) -> tuple[Operation, bool | str]:
     operation = name, kind, in_place = describe(function)
     if in_place or name in ("getitem", "pow"):
         return operation, not in_place and _IF_WHOLE
-    special = _INDEXED | SHAPED_AS | {"sqrt", "xlogy", "where", "detach", "data", "sample"}
+    special = _INDEXED | SHAPED_AS | {"sqrt", "xlogy", "where", "detach", "data", "sample", *CLAMPS}
     return operation, name not in special and (kind is _ELEMENTWISE or kind is _MOVEMENT or name in COMPILED)
 
 

@@ -74,6 +74,7 @@ class Trace:
     altered: bool  # running the trace is more exact than calling f
     row: int | None = None  # the slot of the segment's row of the event table
     sightings: dict[Any, Sighting] = field(default_factory=dict)  # by f's code
+    inexact: int | None = None  # the position of a call that a kernel lacks the digits for
     origins: list[int] | None = None  # if rewritten: for each call, the position of the one that it came from
 
     def run(
@@ -96,7 +97,8 @@ class Trace:
                     values[slot] = value
             if lift is not None:
                 for slot in self.overwritten.intersection(outputs):
-                    values[slot] = lift.new_empty(values[slot].shape, dtype=values[slot].dtype).copy_(values[slot])
+                    shape, strides, dtype, _ = self.slots[slot]  # the strides decide whether a reshape is a view
+                    values[slot] = lift.new_empty_strided(shape, strides, dtype=dtype).copy_(values[slot])
         return values
 
     def rounding(self) -> float:
@@ -126,7 +128,9 @@ class Trace:
 
 
 def guard(function: Any) -> Callable[..., Tensor]:
-    return partial(GUARDS[describe(function).name], torch)
+    name, _, in_place = describe(function)
+    safe = partial(GUARDS[name], torch)
+    return (lambda x, *args, **kwargs: x.copy_(safe(x.clone(), *args, **kwargs))) if in_place else safe
 
 
 def fill(template: Template, values: Any) -> Any:

@@ -1,9 +1,13 @@
-"""Powers and logarithms that are safe to differentiate at a concentration of exactly zero.
+"""Forms of torch's functions whose slopes suit a concentration of exactly zero, in both engines.
 
-Their slope there is infinite, and a species that has not appeared yet has a zero tangent, so plain autograd gives NaN.
-These have the same values and a slope of zero at that one point, which no integral over time can notice. Below zero
-they are NaN with a slope of zero, so that a branch of `where` that is not taken does no harm.
-`xp` is torch or the compiler's graph module.
+A power or a logarithm has an infinite slope there, and a species that has not appeared yet has a zero tangent, so plain
+autograd gives NaN. These have the same values and a slope of zero at that one point, which no integral over time can
+notice. Below zero they are NaN with a slope of zero, so that a branch of `where` that is not taken does no harm.
+
+A clamp has the slope from inside its bounds at the bound itself, since a state that starts there moves inwards. Torch's
+own is zero there from release 2.14 on.
+
+`xp` is torch or the graph module.
 """
 
 import math
@@ -13,11 +17,13 @@ from typing import Any
 
 def sqrt(xp: Any, x: Any) -> Any:
     inside = x > 0
-    return xp.where(inside, xp.sqrt(xp.where(inside, x, 1.0)), xp.where(xp.eq(x, 0), 0.0, math.nan * xp.detach(x)))
+    return xp.where(inside, xp.sqrt(xp.where(inside, x, 1.0)), xp.where(xp.eq(x, 0), xp.detach(x), math.nan))
 
 
 def power(xp: Any, x: Any, exponent: Any) -> Any:
-    zero, undefined = xp.eq(x, 0) & (exponent > 0), (x < 0) & (exponent % 1 > 0)
+    if isinstance(exponent, float) and exponent == 0.5:
+        return sqrt(xp, x)
+    zero, undefined = xp.eq(x, 0) & (exponent > 0), (x < 0) & (x > -math.inf) & (exponent % 1 > 0)
     at_zero = xp.where(undefined, math.nan, x * ((exponent >= 1) & (exponent <= 1)))
     return xp.where(zero | undefined, at_zero, xp.where(zero | undefined, 1.0, x) ** exponent)
 
@@ -26,4 +32,22 @@ def xlogy(xp: Any, x: Any, y: Any) -> Any:
     return xp.xlogy(x, xp.where(xp.eq(x, 0) & xp.eq(y, 0), 1.0, y))
 
 
-GUARDS: dict[str, Callable[..., Any]] = {"sqrt": sqrt, "pow": power, "xlogy": xlogy}
+def clamp(xp: Any, input: Any, min: Any = None, max: Any = None) -> Any:
+    if min is not None:
+        input = xp.where(_or_nan(xp, input < min, min), min, input)
+    return input if max is None else xp.where(_or_nan(xp, input > max, max), max, input)
+
+
+def _or_nan(xp: Any, outside: Any, bound: Any) -> Any:
+    """A bound that is NaN gives NaN."""
+    if isinstance(bound, int | float):
+        return outside | ~outside if math.isnan(bound) else outside
+    return outside | xp.isnan(bound)
+
+
+CLAMPS: dict[str, Callable[..., Any]] = {
+    "clamp": clamp,
+    "clamp_min": clamp,
+    "clamp_max": lambda xp, input, max: clamp(xp, input, None, max),
+}
+GUARDS: dict[str, Callable[..., Any]] = {"sqrt": sqrt, "pow": power, "xlogy": xlogy, **CLAMPS}

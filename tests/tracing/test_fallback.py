@@ -80,7 +80,8 @@ def test_an_f_too_long_to_compile_takes_the_torch_engine():
         return y
 
     solve_once = partial(solve, f, [2.0], [0, 0.25], method="euler", dt=0.25)
-    solution = solve_once()
+    with pytest.warns(OdefitWarning, match="much slower torch engine: f makes 20001 torch calls"):
+        solution = solve_once()
     assert solution.stats.engine == "torch"
     close(solution.ys[-1, 0], 1.5)
     with pytest.raises(ValueError, match="f makes 20001 torch calls, and the limit is 20000"):
