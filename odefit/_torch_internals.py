@@ -10,17 +10,22 @@ _run_backward = getattr(torch.autograd.graph, "_engine_run_backward", None)
 _node_classes = getattr(torch._C, "_functions", None)
 
 
-def grad(
-    output: Tensor, inputs: Sequence[Tensor], cotangent: Tensor | None, retain_graph: bool, create_graph: bool
+def gradients(
+    output: Tensor, inputs: Sequence[Tensor], cotangent: Tensor | None = None, keep: bool = False, graph: bool = False
 ) -> tuple[Tensor | None, ...]:
-    """`torch.autograd.grad` with `allow_unused`, but without its checks, which take longer than a small loss's pass."""
+    """`torch.autograd.grad` without its checks, which take longer than a small loss's pass.
+
+    `keep` is its `retain_graph` and `graph` its `create_graph`. An input that `output` does not depend on gets None.
+    """
+    if not output.requires_grad:
+        return (None,) * len(inputs)
     # A tensor subclass, or a tool that has wrapped the public function, must see the pass.
     wrapped = getattr(torch.autograd.grad, "__globals__", None) is not vars(torch.autograd)
     if _run_backward is None or wrapped or type(output) is not Tensor:
-        return torch.autograd.grad(output, inputs, cotangent, retain_graph, create_graph, allow_unused=True)
+        return torch.autograd.grad(output, inputs, cotangent, keep, graph, allow_unused=True)
     seed = torch.ones_like(output) if cotangent is None else cotangent
     parts: tuple[Tensor | None, ...] = _run_backward(
-        (output,), (seed,), retain_graph, create_graph, tuple(inputs), allow_unreachable=True, accumulate_grad=False
+        (output,), (seed,), keep, graph, tuple(inputs), allow_unreachable=True, accumulate_grad=False
     )
     return parts
 

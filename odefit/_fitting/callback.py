@@ -1,12 +1,12 @@
 """What a callback is given, and how it is called."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from ..optimizers._optimizer import State
@@ -86,13 +86,9 @@ def resolve_callbacks(callback: Callbacks) -> list[Callable[[FitState], object]]
 
 def asks_to_stop(answer: object) -> bool:
     """Only a boolean counts, so that a callback which happens to return a number or a figure ends nothing."""
-    if isinstance(answer, Tensor):
-        return answer.dtype == torch.bool and answer.numel() == 1 and bool(answer)
-    return isinstance(answer, bool | np.bool_ | np.ndarray) and _is_one_true(np.asarray(answer))
-
-
-def _is_one_true(array: np.ndarray[Any, Any]) -> bool:
-    return array.dtype == np.bool_ and array.size == 1 and bool(array.item())
+    if isinstance(answer, Tensor | np.ndarray | np.bool_) and math.prod(answer.shape) == 1:
+        answer = answer.item()
+    return answer is True
 
 
 def state_tensors(state: State | None, like: Tensor) -> dict[str, Tensor]:

@@ -23,6 +23,8 @@ from .result import FitResult
 from .stages import OptimizerSpec, describe, resolve_stages, stage_names
 from .storage import PathLike
 
+MAX_BFGS_PARAMETERS = 2000  # where odefit chooses; its dense curvature grows with their square
+
 
 def fit(
     loss: Callable[..., Any],
@@ -166,7 +168,7 @@ def sciml_train(
     start = _with_bounds(p, lower_bounds, upper_bounds)
     if optimizer is None:
         warm_up = Adam(0.01, max_iter=300 if maxiters is None else min(300, maxiters // 2))
-        optimizer = [warm_up, "bfgs" if ParameterLayout(start).size <= 2000 else "lbfgs"]
+        optimizer = [warm_up, "bfgs" if ParameterLayout(start).size <= MAX_BFGS_PARAMETERS else "lbfgs"]
     callback = None if cb is None else lambda state: cb(state.params, state.loss, *state.extras)
     return fit(loss, start, optimizer, data=data, callback=callback, max_iter=maxiters)
 

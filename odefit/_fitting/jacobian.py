@@ -6,8 +6,8 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
+from .._torch_internals import gradients
 from ..optimizers._vectors import scattered
-from .backward import gradients
 from .layout import ParameterLayout
 from .tangents import all_columns
 

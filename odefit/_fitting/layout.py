@@ -127,9 +127,11 @@ class ParameterLayout:
         else:
             parts = zip(natural.split_with_sizes(self.sizes), self.free, strict=True)
             views = [part if leaf.start.dim() == 1 else part.view(leaf.start.shape) for part, leaf in parts]
-        if self._one_dtype:
-            return views
-        return [view.to(leaf.start.dtype) for view, leaf in zip(views, self.free, strict=True)]
+        return (
+            views
+            if self._one_dtype
+            else [view.to(leaf.start.dtype) for view, leaf in zip(views, self.free, strict=True)]
+        )
 
     def bind(self, natural: Tensor, differentiable: bool) -> tuple[Any, list[Tensor]]:
         """The argument for the loss, with Modules set to these values, and the tensors to differentiate by."""

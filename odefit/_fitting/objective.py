@@ -15,11 +15,11 @@ from torch import Tensor
 
 from .._errors import SolveError
 from .._randomness import Randomness
+from .._torch_internals import gradients
 from .._trees import map_leaves
 from ..optimizers._objective import SHORT, Box, Need, Objective, Point
 from ..optimizers._optimizer import Finished, Status
 from ..optimizers._vectors import norm, read
-from .backward import gradients
 from .batches import Batch, Batches
 from .budget import Budget
 from .initial_checks import InitialChecks
@@ -78,7 +78,7 @@ class LossObjective(Objective):
         """How the fit ends, given how the optimizer has ended."""
         if self._checks is None:
             return outcome
-        self._checks.compare_sigmas(same_batch=self.batches is None)
+        self._checks.compare_sigmas()
         best = None if self.minibatch else self.best
         shares = self._from_all_ranks(best and (float(best.payload.penalty), self._checks.data_moments()))
         if best is None or not all(shares):
@@ -139,7 +139,7 @@ class LossObjective(Objective):
         if gradient is not None and self.box is not None:
             gradient = self.box.tame(x, gradient)
         if checks is not None and self.derivative_free:
-            checks.compare_sigmas(same_batch=True)
+            checks.compare_sigmas()
         penalty = 0.0 if checks is None else checks.end()
         return Point(x, loss, gradient, Payload(extras and _detached(extras), conditions, penalty))
 
@@ -191,9 +191,7 @@ class LossObjective(Objective):
     def _scalar(self, output: Any, need: Need) -> Tensor:
         if isinstance(output, Residuals):
             return output.value
-        if isinstance(output, Tensor) and output.dtype is self.layout.dtype and not output.ndim:
-            loss = output
-        elif isinstance(output, Tensor):
+        if isinstance(output, Tensor):
             if output.numel() != 1:
                 raise ValueError(
                     f"The loss must be a scalar, but has shape {tuple(output.shape)}. Return its sum or mean, or "

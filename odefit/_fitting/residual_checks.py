@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .._errors import warn
-from .backward import gradients
+from .._torch_internals import gradients
 from .layout import ParameterLayout
 from .residuals import FITTED_SIGMA, SIGMA_REMEDY, Residuals, ResidualTerm
 
@@ -34,28 +34,29 @@ class ResidualChecks:
     """Sees what the loss returns on each batch of each evaluation."""
 
     def __init__(self, layout: ParameterLayout) -> None:
-        self._layout, self._warned = layout, False
-        self._first_terms: tuple[ResidualTerm, ...] | None = None  # on the first batch of the first evaluation
+        self._layout, self._is_first_call, self._warned = layout, True, False
+        # The terms of the first batch, in the first and in the latest evaluation on all the data.
+        self._first_terms: tuple[ResidualTerm, ...] = ()
         self._latest_terms: tuple[ResidualTerm, ...] = ()
         self._moments: list[tuple[int, Tensor]] = []  # of all the data, each with its term's place in the sum
         self._has_all_data = False
-        self.begin(False)
 
     def begin(self, all_data: bool) -> None:
-        self._collecting, self._is_first_batch = all_data and not self._has_all_data, True
+        self._collecting, self._wants_terms = all_data and not self._has_all_data, all_data
         self._penalty: Tensor | float = 0.0
         if self._collecting:
             self._moments = []
 
     def add(self, output: Any, inputs: list[Tensor]) -> None:
-        if self._first_terms is None:
-            self._first_terms = output.detach()._terms if isinstance(output, Residuals) else ()
+        if self._is_first_call:
+            self._is_first_call = False
             self._check_sigma_gradient(output, inputs)
         if not isinstance(output, Residuals):
             return
         terms = output._terms
-        if self._is_first_batch:
-            self._latest_terms, self._is_first_batch = terms, False
+        if self._wants_terms:
+            self._latest_terms, self._wants_terms = terms, False
+            self._first_terms = self._first_terms or output.detach()._terms
         if self._collecting:
             self._moments += [(place, _moments(term)) for place, term in enumerate(terms) if term.has_data]
         if len(terms) > 1 and not all(term.has_data for term in terms):
@@ -78,13 +79,11 @@ class ResidualChecks:
             if (slopes if box is None else slopes.where(box.lower < box.upper, 0.0)).any():
                 self._warn()
 
-    def compare_sigmas(self, same_batch: bool) -> None:
+    def compare_sigmas(self) -> None:
         """Warn if the same data has had two sigmas. That needs no gradient, but waits for the device."""
-        for first, latest in zip(self._first_terms or (), self._latest_terms, strict=False):
-            if not self._warned and first.sigma is not None and not _equal(first.sigma, latest.sigma):
-                same_data = _equal(first.observed, latest.observed) if first.has_data else same_batch
-                if same_data:
-                    self._warn()
+        for first, latest in zip(self._first_terms, self._latest_terms, strict=False):
+            if not (self._warned or _equal(first.sigma, latest.sigma)) and _equal(first.observed, latest.observed):
+                self._warn()
 
     def _warn(self) -> None:
         self._warned = True
@@ -98,7 +97,7 @@ class ResidualChecks:
 
 
 def _equal(first: Tensor | None, second: Tensor | None) -> bool:
-    return first is not None and second is not None and torch.equal(first.nan_to_num(), second.nan_to_num())
+    return first is second if first is None or second is None else first.nan_to_num().equal(second.nan_to_num())
 
 
 def _moments(term: ResidualTerm) -> Tensor:

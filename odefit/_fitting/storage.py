@@ -16,6 +16,8 @@ import torch
 from torch import Tensor
 from torch.utils.serialization import config
 
+from .._trees import map_leaves
+
 FORMAT = "odefit"
 VERSION = 1
 PathLike = str | os.PathLike[str]
@@ -106,12 +108,10 @@ def pack(node: Any, otherwise: Callable[[Any], Any] | None = None) -> Any:
 
 def unpack(node: Any, device: torch.device | str = "cpu") -> Any:
     """The inverse of `pack`, with tensors on `device`."""
-    if isinstance(node, Tensor):
-        return node.to(device)
-    if isinstance(node, dict):
-        if _ARRAY in node:
-            return node[_ARRAY].numpy().astype(node["dtype"])
-        return {key: unpack(value, device) for key, value in node.items()}
-    if isinstance(node, list | tuple):
-        return type(node)(unpack(entry, device) for entry in node)
-    return node
+
+    def convert(leaf: Any) -> Any:
+        if isinstance(leaf, dict):
+            return leaf[_ARRAY].numpy().astype(leaf["dtype"])
+        return leaf.to(device) if isinstance(leaf, Tensor) else leaf
+
+    return map_leaves(convert, node, lambda each: isinstance(each, dict) and _ARRAY in each)

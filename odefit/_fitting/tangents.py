@@ -12,8 +12,7 @@ import torch
 from torch import Tensor
 
 from .._sensitivities.attach import is_compiled_solve, push_forward
-from .._torch_internals import backward_node_class, may_have_hooks, node_outputs
-from .backward import gradients
+from .._torch_internals import backward_node_class, gradients, may_have_hooks, node_outputs
 
 MAX_COLUMNS = 64  # past any of these limits, backward passes give the same columns
 MAX_NODES = 100  # beyond these, autograd's engine is the faster

@@ -11,7 +11,6 @@ import torch
 from torch import Tensor, nn
 
 from .._errors import FitError, OdefitError, SolveError, warn
-from .._fitting.backward import gradients
 from .._fitting.batches import Batches
 from .._fitting.fit import check_loss
 from .._fitting.jacobian import check_size, jacobian
@@ -22,6 +21,8 @@ from .._fitting.restart import Array, flat_point, host, natural_point, on_device
 from .._fitting.result import FitResult
 from .._fitting.trials import call_loss, describe_failure
 from .._randomness import Randomness
+from .._solving.options import TIGHTENING
+from .._torch_internals import gradients
 from .._trees import leaves, map_leaves
 
 
@@ -105,11 +106,11 @@ class FittedLoss:
             for batch in [()] if self._batches is None else self._batches.sweep():
                 yield call_loss(loss or self.loss, argument, *batch)[0]
 
-    def evaluate(self) -> Residuals | float:
+    def evaluate(self, loss: Callable[..., Any] | None = None) -> Residuals | float:
         """The loss at the result. Raises if there is none."""
         try:
             outputs = [
-                each.detach() if hasattr(each, "detach") else each for each in self._outputs(self.argument(), None)
+                each.detach() if hasattr(each, "detach") else each for each in self._outputs(self.argument(), loss)
             ]
         except SolveError as error:
             raise FitError(f"The loss cannot be evaluated at the result, as {describe_failure(error)}.") from error
@@ -183,6 +184,19 @@ class FittedLoss:
             if np.isfinite(matrix).all():
                 break
         return host(vector), matrix
+
+
+def tightened(loss: Callable[..., Any], factor: float) -> Callable[..., Any]:
+    """`loss` with the tolerances of every solve in it multiplied by `factor`, and fixed steps shortened to match."""
+
+    def tighter(*arguments: Any) -> Any:
+        token = TIGHTENING.set(factor * TIGHTENING.get())
+        try:
+            return loss(*arguments)
+        finally:
+            TIGHTENING.reset(token)
+
+    return tighter
 
 
 def _restore(result: FitResult) -> Any:

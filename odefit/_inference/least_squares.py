@@ -8,9 +8,8 @@ import numpy as np
 
 from .._errors import SolveError
 from .._fitting.restart import Array
-from .fitted import FittedLoss
+from .fitted import FittedLoss, tightened
 from .identifiability import MAX_MISMATCH, Information, assemble, stencil, step_lengths
-from .tightening import tightened
 
 SMALL_SINGULAR_VALUE = 3e-3  # no solver's error lifts a singular value of the scaled Jacobian above this
 TIGHTER = 1e-2  # by which the solver's error must shrink, for one solve to check another

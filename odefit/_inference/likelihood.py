@@ -10,9 +10,8 @@ from numpy.typing import NDArray
 from .._errors import FitError, SolveError
 from .._fitting.display import summarize
 from .._fitting.restart import Array
-from .fitted import FittedLoss
+from .fitted import FittedLoss, tightened
 from .identifiability import MAX_MISMATCH, Information, assemble, stencil, step_lengths
-from .tightening import tightened
 
 SMALL_EIGENVALUE = 1e-2  # eigenvalues of the scaled Hessian below this are measured again, along the valley's floor
 MAX_NEWTON_STEPS = 8

@@ -8,19 +8,20 @@ from typing import Any
 import numpy as np
 
 from .._fitting.display import Printable, Printout, abridged, summarize
-from .._fitting.fit import fit
+from .._fitting.fit import MAX_BFGS_PARAMETERS, fit
 from .._fitting.residuals import Residuals
 from .._fitting.restart import Array, host, natural_point, params_at
 from .._fitting.result import FitResult
 from ..optimizers._optimizer import Status, check_positive
-from .error_analysis import analyse_errors
-from .fitted import FittedLoss
+from .error_analysis import ErrorAnalysis, analyse_errors
+from .fitted import FittedLoss, tightened
 from .likelihood import hessian_diagonal
-from .tightening import tightened
 
 HEADER = ("parameter", "value", "tighter", "shift", "")
 SHARE_OF_ERROR = 0.1  # such a shift adds 1% to an estimate's mean square error
 SHARE_OF_VALUE = 1e-3  # where there are no errors: the third digit
+SHARE_OF_LOSS = 0.1  # which changes the standard errors by 5%
+REMEDY = "Lower rtol, and lower or leave out any atol that you gave; for a fixed-step method, lower dt."
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -53,7 +54,8 @@ def check_tolerance(
     """Fit again from `result` with every solve made more exact, and say whether that moves the parameters.
 
     A parameter has moved if it shifts by over a tenth of its standard error and a millionth of its value. For a scalar
-    loss that is no likelihood there are no errors, and the limit is a thousandth of its value.
+    loss that is no likelihood there are no errors, and the limit is a thousandth of its value. The tolerance also
+    matters if it changes the loss without a gradient, which predictions and errors rest on, by over a tenth.
 
     Args:
         loss: The loss that was fitted: a `Problem`, or any function that calls `solve`.
@@ -69,11 +71,12 @@ def check_tolerance(
     if factor <= 1:
         raise ValueError(f"factor divides the tolerances, so it must be above 1, such as 100, not {factor}.")
     with FittedLoss(loss, result, data) as fitted:
-        squares, layout = isinstance(fitted.evaluate(), Residuals), fitted.layout
-        stderr = analyse_errors(fitted, likelihood, warns=False).stderr if squares or likelihood else None
+        output, layout, exact = fitted.evaluate(), fitted.layout, tightened(loss, 1 / factor)
+        squares = isinstance(output, Residuals)
+        found = analyse_errors(fitted, likelihood, warns=False) if squares or likelihood else None
 
         def refit(loss: Callable[..., Any]) -> FitResult:
-            optimizer = "lm" if squares else "bfgs" if layout.size <= 2000 else "lbfgs"
+            optimizer = "lm" if squares else "bfgs" if layout.size <= MAX_BFGS_PARAMETERS else "lbfgs"
             again = fit(loss, params_at(layout, layout.start), optimizer, data=data, progress=False)
             if again.status == Status.INTERRUPTED:
                 raise KeyboardInterrupt
@@ -81,35 +84,44 @@ def check_tolerance(
 
         # An unfinished fit would move at any tolerance, so it is finished first.
         usual = result if result.status == Status.CONVERGED else refit(loss)
-        tighter = refit(tightened(loss, 1 / factor))
+        tighter = refit(exact)
         before, after = (host(natural_point(layout, each))[fitted.entries] for each in (usual, tighter))
-        if stderr is None:
-            floor = _least_sizes(fitted, tightened(loss, 1 / factor), after)
-    shift, size = np.abs(after - before), np.maximum(np.abs(before), np.abs(after))
-    if stderr is None:
-        limit = SHARE_OF_VALUE * np.maximum(size, SHARE_OF_VALUE * floor)
-        shown = [f"{share:.2g} of the value" for share in shift / np.where(size > 0, size, 1.0)]
-    else:
-        limit = np.maximum(SHARE_OF_ERROR * stderr, max(1e-6, 100 * fitted.eps) * size)
-        shown = [
-            f"{a / b:.2g} std. errors" if 0 < b < math.inf else f"{a:.2g}" for a, b in zip(shift, stderr, strict=True)
-        ]
+        shift, size = np.abs(after - before), np.maximum(np.abs(before), np.abs(after))
+        if found is None:
+            limit = SHARE_OF_VALUE * np.maximum(size, SHARE_OF_VALUE * _least_sizes(fitted, exact, after))
+            shown = [f"{share:.2g} of the value" for share in shift / np.where(size > 0, size, 1.0)]
+        else:
+            limit = np.maximum(SHARE_OF_ERROR * found.stderr, max(1e-6, 100 * fitted.eps) * size)
+            pairs = zip(shift, found.stderr, strict=True)
+            shown = [f"{a / b:.2g} std. errors" if 0 < b < math.inf else f"{a:.2g}" for a, b in pairs]
+        inexact = "" if found is None else _inexact_without_gradient(fitted, found, exact)
     columns = zip(fitted.names, before, after, shown, shift > limit, strict=True)
     rows = [(name, f"{a:.8g}", f"{b:.8g}", text, "moved" if over else "") for name, a, b, text, over in columns]
     moved = [row[0] for row in rows if row[-1]]
     change = f"A tighter one takes the loss from {usual.loss:.8g} to {tighter.loss:.8g}"
     if moved:
-        message = (
-            f"The solver's tolerance moved the fit. {change} and shifts {summarize(moved)}. Lower rtol, and "
-            "lower or leave out any atol that you gave; for a fixed-step method, lower dt."
-        )
+        message = f"The solver's tolerance moved the fit. {change} and shifts {summarize(moved)}. {REMEDY}"
+    elif inexact:
+        message = f"The solver's tolerance moved the predictions and errors. {inexact} {REMEDY}"
     else:
         message = f"The solver's tolerance did not move the fit. {change}."
-    if tighter.loss == usual.loss:
+    if tighter.loss == usual.loss and not (moved or inexact):
         message += " Nothing changed at all: the loss makes no solve, or its tolerance is already at the dtype's limit."
     if not tighter.success:
         message += f" The tighter fit ended as {tighter.status}, so it might move further: {tighter.message}"
-    return ToleranceCheck(bool(moved), message, tighter, abridged(rows))
+    return ToleranceCheck(bool(moved or inexact), message, tighter, abridged(rows))
+
+
+def _inexact_without_gradient(fitted: FittedLoss, found: ErrorAnalysis, exact: Callable[..., Any]) -> str:
+    """A sentence if so. A fit can be right all the same, as the control of the gradient's error shortens its steps."""
+    output = fitted.evaluate(exact)
+    value = output.value.item() if isinstance(output, Residuals) else output
+    # A likelihood rises by a half over one standard error. An exact fit's loss is all the solver's error.
+    signal = np.linalg.norm((found.information.scale * fitted.center)[~found.information.insensitive])
+    limit = 0.5 if found.count is None else max(SHARE_OF_LOSS * value, (SHARE_OF_VALUE * signal) ** 2)
+    if abs(found.loss - value) <= limit:
+        return ""
+    return f"Without a gradient the loss is {found.loss:.8g}, and with a tighter tolerance {value:.8g}."
 
 
 def _least_sizes(fitted: FittedLoss, loss: Callable[..., Any], values: Array) -> Array:

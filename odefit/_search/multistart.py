@@ -171,7 +171,7 @@ def multistart(
         )
     notes += _notes(clustering, numbers, optima)
     if note := mean_note(results[0].message):
-        notes.append(f"Even at its best: {note}")
+        notes.append(f"No start did better. {note}")
     return Multistart(results, [start for _, start in ended], optima, interrupted, numbers, notes)
 
 

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._fitting.backward import gradients
 from .._fitting.restart import Array, host
+from .._torch_internals import gradients
 from .segments import ShootingSegments, ShootingSpan
 
 NEWTON_STEPS = 12  # the states are only a first guess, which the fit corrects

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from .._errors import SolveError
-from .._fitting.backward import gradients
 from .._fitting.jacobian import jacobian_times
 from .._fitting.layout import ParameterLayout
 from .._fitting.objective import LossObjective
@@ -17,6 +16,7 @@ from .._fitting.residuals import Residuals
 from .._inputs import Batched, Dose, to_tensor
 from .._problem.problem import Problem
 from .._solving.solve import solve
+from .._torch_internals import gradients
 from .._trees import map_leaves
 from ..optimizers._objective import Point
 from ..optimizers._vectors import scattered

@@ -68,7 +68,7 @@ def fit_shooting(
 
     Returns:
         A result for `params`. Its status is `stalled` if the best minimum found leaves far more than noise, unless
-        it follows the data roughly and several routes agree on it.
+        it follows the data roughly and several strategies agree on it.
 
     Example:
         >>> result = odefit.fit_shooting(Problem(predation, [1.0, 1.0], ts, counts), start)
@@ -304,7 +304,7 @@ class _ShootingSearch:
         excess = f"{best.loss / max(self.noise, math.ulp(0.0)):.3g} times what the noise in the data explains"
         if best.loss <= MAX_UNEXPLAINED * self.variation and self._agreeing() > 1:
             return self._result(
-                best.status, f"{message} {self._agreeing()} routes end there, but the loss is {excess}."
+                best.status, f"{message} {self._agreeing()} strategies end there, but the loss is {excess}."
             )
         return self._result(
             Status.STALLED,

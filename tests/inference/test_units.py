@@ -63,3 +63,10 @@ def test_a_small_parameter_that_the_tolerance_moves_is_not_hidden_by_a_large_one
     )
     assert check.moved
     assert "shifts k." in check.message
+
+
+@pytest.mark.parametrize(("unit", "moved"), [(1.0, False), (1e-9, True), (1e-15, True)])
+def test_an_atol_that_is_too_large_for_the_states_is_exposed(unit, moved):
+    problem = Problem(decay, unit, 3 * TS, unit * noisy(np.exp(-3 * TS), 0.002), atol=1e-9)
+    check = odefit.check_tolerance(problem, odefit.fit(problem, {"k": 0.8}, "lm"))
+    assert check.moved == ("atol" in check.message) == moved
