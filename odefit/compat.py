@@ -150,7 +150,7 @@ def _integrate(
     settings = check_options(
         "auto" if method == "auto" else "dopri5", *_tightest(field, rtols, atols), steps.dt, steps.max_dt,
         steps.max_steps, sensitivity, checkpoints, engine, "raise",
-    )._replace(method=steps.method)  # fmt: skip
+    )._replace(method=steps.method, exact_grid=not steps.method.adaptive)  # fmt: skip
     solution, error = answer(Request(field, field.y0, t, None, [], None, steps.breakpoints, ()), settings)
     if error is not None and error.reason == "max_steps":
         hint = "Here max_steps is options['max_num_steps'] times the number of intervals in t."

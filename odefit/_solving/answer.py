@@ -14,13 +14,13 @@ from .._ode.controller import Progress, Status
 from .._ode.task import COUNTS, Task
 from .._sensitivities.attach import without_autocast
 from . import encore, routing, running
-from .clock import Array, Timeline
 from .failure import explain
-from .jumps import warn_of_missed_jumps
+from .jump_warning import warn_of_missed_jumps
 from .options import Options
 from .request import Prepared, Request, Singly, prepare
 from .solution import Solution, Stats
 from .state import Start
+from .time_grid import Array, TimeGrid
 
 Answer = tuple[Solution, SolveError | None]
 
@@ -47,7 +47,7 @@ def _answer(request: Request, options: Options, member: int | None) -> Answer:
 
 
 def _run(request: Request, options: Options, prepared: Prepared) -> Answer:
-    start, timeline, task, plan, doubts = prepared
+    start, grid, task, plan, doubts = prepared
     for doubt in doubts:
         warn(doubt)
     if task.differentiated and not task.model.opaque and plan.sensitivity != "backprop":
@@ -57,14 +57,14 @@ def _run(request: Request, options: Options, prepared: Prepared) -> Answer:
     if not outcome.complete:
         ok = (outcome.progress.status == Status.DONE).tolist()
         error = explain(task, outcome, ok.index(False))
-        error, ys = _about_members(error, ok) if members else error, _with_start(task, timeline, outcome.progress, ys)
+        error, ys = _about_members(error, ok) if members else error, _with_start(task, grid, outcome.progress, ys)
     if ys.requires_grad and (error is None or not options.raises):
         warn_of_missed_jumps(start, task, plan)
     start.field.recorder.release()
-    if timeline.order is not None:
-        ys = _in_given_order(ys, timeline, members)
+    if grid.order is not None:
+        ys = _in_given_order(ys, grid, members)
     stats = partial(_stats, outcome.report, members, plan, method)
-    return _solution(request, timeline, ys, ok if members else ok[0], stats, error), error
+    return _solution(request, grid, ys, ok if members else ok[0], stats, error), error
 
 
 def _stats(report: Array, members: int | None, plan: running.Plan, method: str) -> Stats:
@@ -75,7 +75,7 @@ def _stats(report: Array, members: int | None, plan: running.Plan, method: str) 
 
 def _solution(
     request: Request,
-    timeline: Timeline,
+    grid: TimeGrid,
     ys: Tensor,
     ok: bool | list[bool],
     stats: Callable[[], Stats],
@@ -83,7 +83,7 @@ def _solution(
 ) -> Solution:
     batched = isinstance(request.ts, Batched)
     message = "Reached the last output time." if error is None else str(error)
-    return Solution(ys, message, stats, ok, timeline.ts, batched, request.ts._mask() if batched else None)
+    return Solution(ys, message, stats, ok, grid.ts, batched, request.ts._mask() if batched else None)
 
 
 def _about_members(error: SolveError, ok: list[bool]) -> SolveError:
@@ -91,9 +91,9 @@ def _about_members(error: SolveError, ok: list[bool]) -> SolveError:
     return SolveError(f"Member {member}: {error} ({count}.)", error.reason, error.time)
 
 
-def _with_start(task: Task, timeline: Timeline, at: Progress, ys: Tensor) -> Tensor:
+def _with_start(task: Task, grid: TimeGrid, at: Progress, ys: Tensor) -> Tensor:
     """A member that fails in its first step still has its outputs at t0."""
-    lost = (at.outputs[:, None] == 0) & (timeline.outputs == 0)
+    lost = (at.outputs[:, None] == 0) & (grid.outputs == 0)
     if not lost.any():
         return ys
     shape, rows = task.model.shape, len(lost)
@@ -102,12 +102,12 @@ def _with_start(task: Task, timeline: Timeline, at: Progress, ys: Tensor) -> Ten
     return flat.view(ys.shape)
 
 
-def _in_given_order(ys: Tensor, timeline: Timeline, members: int | None) -> Tensor:
-    places = torch.from_numpy(np.argsort(np.asarray(timeline.order), axis=1)).to(ys.device)
+def _in_given_order(ys: Tensor, grid: TimeGrid, members: int | None) -> Tensor:
+    places = torch.from_numpy(np.argsort(np.asarray(grid.order), axis=1)).to(ys.device)
     return ys[places[0]] if members is None else ys[torch.arange(members, device=ys.device)[:, None], places]
 
 
-def _solve_singly(request: Request, options: Options, start: Start, timeline: Timeline, members: int) -> Answer:
+def _solve_singly(request: Request, options: Options, start: Start, grid: TimeGrid, members: int) -> Answer:
     obstacle = f"f uses {start.field.obstacle}"
     if options.engine == "native":
         raise ValueError(f'engine="native" cannot compile f: {obstacle}. Rewrite that line, or use engine="torch".')
@@ -117,10 +117,8 @@ def _solve_singly(request: Request, options: Options, start: Start, timeline: Ti
             '`if`, and keep values as tensors. Or pass engine="torch" to silence this.'
         )
     alone = options._replace(engine="torch")
-    solutions, errors = zip(
-        *(_answer(request.member(i, start, timeline), alone, i) for i in range(members)), strict=True
-    )
-    longest = timeline.outputs.shape[1]
+    solutions, errors = zip(*(_answer(request.member(i, start, grid), alone, i) for i in range(members)), strict=True)
+    longest = grid.outputs.shape[1]
     ys = torch.stack([torch.cat([s.ys, *[s.ys[-1:]] * (longest - len(s.ys))]) for s in solutions])
     ok = [error is None for error in errors]
     error = next((_about_members(error, ok) for error in errors if error is not None), None)
@@ -130,4 +128,4 @@ def _solve_singly(request: Request, options: Options, start: Start, timeline: Ti
     }
     method = "+".join(sorted({s.stats.method for s in solutions}, reverse=True))
     stats = partial(solutions[0].stats._replace, method=method, **counts)
-    return _solution(request, timeline, ys, ok, stats, error), error
+    return _solution(request, grid, ys, ok, stats, error), error

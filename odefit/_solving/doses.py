@@ -1,19 +1,20 @@
-"""Turns doses into jumps of the state and infusion rates, by segment."""
+"""Turns doses into impulses on the state and infusion rates, by segment."""
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from .._errors import UnusableValue
 from .._inputs import Batched, Dose
-from .clock import Knots, Times, read_rows
+from .time_grid import Array, Breakpoints, Times, coincidence, read_rows
 
 
-class Schedule(NamedTuple):
+class Regimen(NamedTuple):
     """One `Dose`, with a column for each administration."""
 
     begins: Times
@@ -21,8 +22,12 @@ class Schedule(NamedTuple):
     amounts: Tensor
     component: int
 
+    @property
+    def times(self) -> list[Times]:
+        return [self.begins] if self.ends is None else [self.begins, self.ends]
 
-def as_doses(doses: Any) -> Sequence[Dose]:
+
+def as_doses(doses: object) -> Sequence[Dose]:
     if doses is None or (type(doses) is tuple and not doses):
         return ()
     doses = [doses] if isinstance(doses, Dose) else doses
@@ -33,7 +38,7 @@ def as_doses(doses: Any) -> Sequence[Dose]:
     return doses
 
 
-def _component(index: Any, shape: torch.Size, name: str) -> int:
+def _component(index: int | tuple[int, ...], shape: torch.Size, name: str) -> int:
     place = index if isinstance(index, tuple) else (index,) if len(shape) or index != 0 else ()
     whole = all(isinstance(i, int | np.integer) for i in place)
     if (
@@ -48,7 +53,7 @@ def _component(index: Any, shape: torch.Size, name: str) -> int:
     return int(np.ravel_multi_index(place, shape, mode="wrap")) if place else 0
 
 
-def read_dose(dose: Dose, name: str, shape: torch.Size) -> Schedule:
+def read_dose(dose: Dose, name: str, shape: torch.Size) -> Regimen:
     given = {"time": dose.time, "amount": dose.amount, "duration": dose.duration}
     time, _, duration = parts = [read_rows(value, f"{name}.{key}") for key, value in given.items()]
     counts = {part.values.shape[1] for part in parts}
@@ -61,47 +66,67 @@ def read_dose(dose: Dose, name: str, shape: torch.Size) -> Schedule:
     count = max(counts - {1}, default=1)
     begins, amounts, durations = (part.tensor.expand(-1, count) for part in parts)
     for mask in ragged.values():  # padding repeats the last dose, which must not be given again
-        amounts = amounts * mask  # type: ignore[operator]
+        amounts = amounts if mask is None else amounts.where(mask, 0.0)
     if not duration.values.any() and duration.tracked is None:
-        return Schedule(Times.of(begins, time.eps), None, amounts, _component(dose.index, shape, name))
+        return Regimen(Times.of(begins, time.eps), None, amounts, _component(dose.index, shape, name))
     # A bolus is the limit of short infusions, whose centre moves with half their duration.
-    begins, ends = (
-        begins + 0.5 * durations * (durations == 0) if duration.tracked is not None else begins,
-        begins + durations,
-    )
-    return Schedule(Times.of(begins, time.eps), Times.of(ends, time.eps), amounts, _component(dose.index, shape, name))
+    ends = begins + durations
+    if duration.tracked is not None:
+        begins = begins + 0.5 * durations.where(durations == 0, 0.0)
+    return Regimen(Times.of(begins, time.eps), Times.of(ends, time.eps), amounts, _component(dose.index, shape, name))
 
 
-def dose_tables(schedules: Sequence[Schedule], knots: Knots, size: int) -> tuple[Tensor, Tensor | None]:
-    """Jumps and infusion rates, each `(rows, segments, size)`. The schedules' events are the knots' first columns."""
-    rows = max(len(knots.ranks), *(len(schedule.amounts) for schedule in schedules))
-    shape, column = (rows, knots.segments + 1, size), 0  # one segment more collects what never happens
+def doses_before_start(doses: Sequence[Dose], origin: Array, eps: float) -> list[str]:
+    """A warning if a dose comes before `origin`, the start `(rows, 1)` of a solve whose t0 was not given."""
+    for i, dose in enumerate(doses):
+        time, amount = (read_rows(getattr(dose, key), f"doses[{i}].{key}") for key in ("time", "amount"))
+        try:
+            times, amounts, starts = np.broadcast_arrays(time.values, amount.values, origin)
+        except ValueError:  # solve says what is wrong with these
+            continue
+        early = (times < starts - coincidence(times, starts, max(eps, time.eps))) & (amounts != 0)
+        if early.any():
+            member = early.any(axis=1).argmax()
+            whose = f" for member {member}" if len(early) > 1 else ""
+            when = "" if time.tracked is not None else f", at t={times[member][early[member]].min():g},"
+            return [
+                f"doses[{i}] begins{when} before the first output time{whose}, t={starts[member, 0]:g}. The solve "
+                "starts there, so what is given earlier is left out. Give t0, the time at which y0 holds: that of the "
+                "first dose to include it, or the first output time if y0 already does."
+            ]
+    return []
+
+
+def impulses_and_infusions(regimens: Sequence[Regimen], placed: Breakpoints, size: int) -> tuple[Tensor, Tensor | None]:
+    """Each of shape `(rows, segments, size)`. The regimens' times are the first columns of `placed`."""
+    rows = max(len(placed.ranks), *(len(regimen.amounts) for regimen in regimens))
+    shape, column = (rows, placed.segments + 1, size), 0  # one segment more collects what never happens
     boluses, infusions = [], []
-    for schedule in schedules:
-        count = schedule.amounts.shape[1]
+    for regimen in regimens:
+        count = regimen.amounts.shape[1]
         on, off = slice(column, column + count), slice(column + count, column + 2 * count)
-        column += count * (1 + (schedule.ends is not None))
-        given = torch.from_numpy(knots.inside[:, on])
-        if schedule.ends is not None:
-            # The length between the knots, and not the duration, so that exactly the amount arrives.
-            length = torch.from_numpy(knots.distances[:, off] - knots.distances[:, on])
-            duration = schedule.ends.tensor - schedule.begins.tensor
+        column += count * len(regimen.times)
+        given = torch.from_numpy(placed.inside[:, on])
+        if regimen.ends is not None:
+            # The length between the breakpoints, and not the duration, so that exactly the amount arrives.
+            length = torch.from_numpy(placed.distances[:, off] - placed.distances[:, on])
+            duration = regimen.ends.tensor - regimen.begins.tensor
             lasting = length > 0
-            rate = lasting * schedule.amounts / (length + (duration - duration.detach())).where(lasting, 1.0)
+            rate = regimen.amounts.where(lasting, 0.0) / (length + (duration - duration.detach())).where(lasting, 1.0)
             for part, sign in ((on, 1.0), (off, -1.0)):
-                infusions.append(
-                    (knots.ranks[:, part] * size + schedule.component, sign * rate, sign * lasting.double())
-                )
+                place = placed.ranks[:, part] * size + regimen.component
+                infusions.append((place, sign * rate, sign * lasting.double()))
             given = given & ~lasting
-        boluses.append((knots.ranks[:, on] * size + schedule.component, schedule.amounts * given))
+        boluses.append((placed.ranks[:, on] * size + regimen.component, regimen.amounts.where(given, 0.0)))
 
-    def scatter(places: Sequence[Any], values: Sequence[Tensor]) -> Tensor:
+    def scatter(places: Sequence[NDArray[np.int64]], values: Sequence[Tensor]) -> Tensor:
         index = torch.cat([torch.from_numpy(x).expand(rows, -1) for x in places], dim=1)
         empty = torch.zeros(rows, math.prod(shape[1:]), dtype=torch.float64, device="cpu")
         return empty.scatter_add(1, index, torch.cat([x.expand(rows, -1) for x in values], dim=1)).view(shape)[:, :-1]
 
-    jumps = scatter(*zip(*boluses, strict=True))
+    impulses = scatter(*zip(*boluses, strict=True))
     if not infusions:
-        return jumps, None
+        return impulses, None
     places, rates, running = zip(*infusions, strict=True)
-    return jumps, scatter(places, rates).cumsum(1) * (scatter(places, running).cumsum(1) > 0)  # off means exactly zero
+    is_running = scatter(places, running).cumsum(1) > 0
+    return impulses, scatter(places, rates).cumsum(1).where(is_running, 0.0)  # the sum of the rates leaves rounding

@@ -12,11 +12,11 @@ from .._ode.task import Task, Tolerances
 from .._tracing.field import remember
 from .._tracing.model import TracedModel
 from .._tracing.script import Script
-from .clock import Timeline, remembered_timeline
 from .options import Options
 from .request import Prepared, Request
 from .running import Plan
 from .state import Placement, Start, check_finite, code_of, convert, model_of
+from .time_grid import TimeGrid, remembered_time_grid
 
 
 class _Encore(NamedTuple):
@@ -24,7 +24,7 @@ class _Encore(NamedTuple):
 
     script: Script
     place: Placement
-    timeline: Timeline
+    grid: TimeGrid
     tolerances: Tolerances
     limits: Limits
     differentiated: bool
@@ -56,21 +56,21 @@ def key_of(request: Request, options: Options) -> Hashable:
         kinds.append(_kind(value))
     if doses or type(breakpoints) is not tuple or breakpoints or None in kinds:
         return None
-    timeline = remembered_timeline(ts, t0)
-    return timeline and (code_of(f), options, timeline, torch.is_grad_enabled(), build is None, *kinds)
+    grid = remembered_time_grid(ts, t0)
+    return grid and (code_of(f), options, grid, torch.is_grad_enabled(), build is None, *kinds)
 
 
 def keep(key: Hashable, prepared: Prepared) -> None:
-    start, timeline, task, plan, doubts = prepared
+    start, grid, task, plan, doubts = prepared
     if (
         key is not None
         and start.script is not None
-        and task.schedule is timeline.plain_schedule
+        and task.schedule is grid.plain_schedule
         and plan.engine == "native"
     ):
         place = Placement(task.y0.dtype, task.y0.device)
         found = task.tolerances, task.limits, task.differentiated
-        remember(_encores, key, _Encore(start.script, place, timeline, *found, plan, doubts, task.derived))
+        remember(_encores, key, _Encore(start.script, place, grid, *found, plan, doubts, task.derived))
 
 
 def repeat(key: Hashable, request: Request, options: Options) -> Prepared | None:
@@ -78,7 +78,7 @@ def repeat(key: Hashable, request: Request, options: Options) -> Prepared | None
     encore = _encores.get(key)
     if encore is None:
         return None
-    script, place, timeline, tolerances, limits, differentiated, plan, doubts, derived = encore
+    script, place, grid, tolerances, limits, differentiated, plan, doubts, derived = encore
     y0, leaves = convert(request.y0, "y0", place), []
     check_finite(y0)
     for name, value in request.leaves:
@@ -87,7 +87,7 @@ def repeat(key: Hashable, request: Request, options: Options) -> Prepared | None
     if field is None:
         return None
     task = Task(
-        TracedModel(field), y0, False, timeline.plain_schedule, None, options.method, tolerances, limits,
+        TracedModel(field), y0, False, grid.plain_schedule, None, options.method, tolerances, limits,
         options.checkpoints, differentiated, derived,
     )  # fmt: skip
-    return Prepared(Start(field, y0, leaves, script), timeline, task, plan, doubts)
+    return Prepared(Start(field, y0, leaves, script), grid, task, plan, doubts)

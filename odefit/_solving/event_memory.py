@@ -11,11 +11,11 @@ from torch import Tensor
 from .._inputs import Batched, Dose
 from .._ode.schedule import Schedule
 from .._tracing.field import remember
-from .._tracing.switches import find_switches
 from .._tracing.trace import Trace
-from .clock import Timeline
-from .events import Events, build_events
+from .options import Options
+from .scheduling import Scheduled, build_schedule, schedule_dependencies
 from .state import Start
+from .time_grid import TimeGrid
 
 _MOST_ELEMENTS = 2**15  # in an argument, and in each table that is kept
 
@@ -24,6 +24,7 @@ class _Kept(NamedTuple):
     trace: Trace | None
     inputs: list[Tensor]  # those that rewriting the trace added
     schedule: Schedule
+    warnings: list[str]
 
 
 _kept: dict[Hashable, _Kept] = {}
@@ -47,20 +48,20 @@ def _fingerprint(value: Any) -> Any:
     return None
 
 
-def events_for(start: Start, timeline: Timeline, breakpoints: Any, doses: Sequence[Dose], adaptive: bool) -> Events:
+def events_for(start: Start, grid: TimeGrid, breakpoints: Any, doses: Sequence[Dose], options: Options) -> Scheduled:
     field, y0, trace = start.field, start.y0, start.field.trace
-    if trace is None or not timeline.remembered or torch.is_inference_mode_enabled():
-        return build_events(start, timeline, breakpoints, doses, adaptive)
+    if trace is None or not grid.remembered or torch.is_inference_mode_enabled():
+        return build_schedule(start, grid, breakpoints, doses, options)
     schedules = [(dose.time, dose.amount, dose.index, dose.duration) for dose in doses]
-    switches = find_switches(trace)
-    values = _fingerprint([breakpoints, schedules, [field.inputs[i] for i in switches.inputs + switches.scan_inputs]])
-    key = values, trace, timeline, adaptive, y0.device, field.member, *field.numbers
+    needed = schedule_dependencies(trace, grid)
+    values = _fingerprint([breakpoints, schedules, [field.inputs[i] for i in needed.inputs], y0 if needed.y0 else 0])
+    key = values, trace, grid, options, y0.device, field.member, *field.numbers
     if kept := _kept.get(key):
         if kept.trace is not trace and kept.trace is not None:
             field = replace(field, trace=kept.trace, inputs=field.inputs + kept.inputs, batched=kept.trace.batched)
-        return Events(field, kept.schedule)
-    events = build_events(start, timeline, breakpoints, doses, adaptive)
+        return Scheduled(field, kept.schedule, kept.warnings)
+    events = build_schedule(start, grid, breakpoints, doses, options)
     added, tables = events.field.inputs[len(field.inputs) :], events.schedule.arrays.values()
     if values is not None and all(x.numel() <= _MOST_ELEMENTS for x in (*added, *tables) if isinstance(x, Tensor)):
-        remember(_kept, key, _Kept(events.field.trace, added, events.schedule))
+        remember(_kept, key, _Kept(events.field.trace, added, events.schedule, events.warnings))
     return events

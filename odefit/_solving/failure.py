@@ -11,7 +11,7 @@ from .._errors import SolveError
 from .._ode.controller import Progress, Status
 from .._ode.gradient_control import pattern
 from .._ode.task import Outcome, Task
-from .clock import Array
+from .time_grid import Array
 
 
 class _Scene(NamedTuple):

@@ -35,6 +35,7 @@ class Options(NamedTuple):
     engine: str
     raises: bool
     tightening: float
+    exact_grid: bool = False  # whether the steps land on nothing but the given breakpoints, as torchdiffeq's do
 
 
 def _choice(name: str, value: Any, valid: Collection[str]) -> str:

@@ -14,11 +14,11 @@ from .._tracing.model import TracedModel
 from .._tracing.trace import T_SLOT, Call, operand_slots, slots_in
 from . import routing
 from .accuracy import check_accuracy
-from .clock import Timeline, read_timeline
 from .event_memory import events_for
 from .options import Options
 from .running import Plan
 from .state import Builder, Start, record_field
+from .time_grid import TimeGrid, read_time_grid
 
 
 class Request(NamedTuple):
@@ -38,7 +38,7 @@ class Request(NamedTuple):
             named += [(f"doses[{i}].{key}", value) for key, value in vars(dose).items()]
         return {name: len(value) for name, value in named if isinstance(value, Batched)}
 
-    def member(self, i: int, start: Start, timeline: Timeline) -> "Request":
+    def member(self, i: int, start: Start, grid: TimeGrid) -> "Request":
         def own(value: Any) -> Any:
             if not isinstance(value, Batched):
                 return value
@@ -62,7 +62,7 @@ def _count_members(sizes: dict[str, int]) -> int | None:
 
 class Prepared(NamedTuple):
     start: Start
-    timeline: Timeline
+    grid: TimeGrid
     task: Task
     plan: Plan
     doubts: list[str]  # to warn of
@@ -72,7 +72,7 @@ class Singly(NamedTuple):
     """An ensemble whose f has no trace, and can only be called for one member at a time."""
 
     start: Start
-    timeline: Timeline
+    grid: TimeGrid
     members: int
 
 
@@ -80,8 +80,8 @@ def prepare(request: Request, options: Options, member: int | None) -> Prepared 
     """`member` narrows the `Batched` signals that f reads to one member."""
     sizes = request.sizes()
     members = _count_members(sizes)
-    timeline = read_timeline(request.ts, request.t0)
-    start = record_field(request.f, request.y0, request.leaves, request.build, timeline.start, member)
+    grid = read_time_grid(request.ts, request.t0)
+    start = record_field(request.f, request.y0, request.leaves, request.build, grid.start, member)
     field, y0 = start.field, start.y0
     if True in field.batched[field.parameters :]:
         signals = {
@@ -90,25 +90,26 @@ def prepare(request: Request, options: Options, member: int | None) -> Prepared 
             if field.batched[i] and i >= field.parameters
         }
         members = _count_members(sizes | signals)
-    tolerances, limits, doubts = check_accuracy(options, y0.dtype, field.shape, timeline.longest, timeline.resolution)
+    tolerances, limits, doubts = check_accuracy(options, y0.dtype, field.shape, grid.longest, grid.resolution)
     if members is not None and field.trace is None:
-        return Singly(start, timeline, members)
-    events = events_for(start, timeline, request.breakpoints, request.doses, options.method.adaptive)
+        return Singly(start, grid, members)
+    events = events_for(start, grid, request.breakpoints, request.doses, options)
+    doubts = doubts + events.warnings
     if y0.dtype is torch.float32:
-        doubts = doubts + _check_time_resolution(events.field, timeline)
+        doubts = doubts + _check_time_resolution(events.field, grid)
     task = Task(
         TracedModel(events.field), y0, isinstance(request.y0, Batched), events.schedule, members, options.method,
         tolerances, limits, options.checkpoints,
     )  # fmt: skip
     if torch.is_grad_enabled():
         task.differentiated = task.needs_gradient
-        refuse_cuts(field.recorder.cuts, needed_flags(task.differentiated, timeline.needs_gradient))
-    return Prepared(start, timeline, task, routing.choose(task, events.field, options), doubts)
+        refuse_cuts(field.recorder.cuts, needed_flags(task.differentiated, grid.needs_gradient))
+    return Prepared(start, grid, task, routing.choose(task, events.field, options), doubts)
 
 
-def _check_time_resolution(field: Field, timeline: Timeline) -> list[str]:
+def _check_time_resolution(field: Field, grid: TimeGrid) -> list[str]:
     """f sees t in the state's dtype, and float32 cannot tell the seconds of a Unix time apart."""
-    if timeline.farthest <= 1000 * timeline.longest or timeline.longest == 0:
+    if grid.farthest <= 1000 * grid.longest or grid.longest == 0:
         return []
     calls = (
         field.trace.needed_for(slots_in(field.trace.result)) if field.trace else map(Call._make, field.recorder.calls)
@@ -116,6 +117,6 @@ def _check_time_resolution(field: Field, timeline: Timeline) -> list[str]:
     if not any(T_SLOT in operand_slots(call) for call in calls):
         return []
     return [
-        f"f depends on t, which it sees in float32: near t={timeline.farthest:g} that resolves only "
-        f"{timeline.farthest * 2**-23:.2g} of a span of {timeline.longest:g}. Use float64, or start time at zero."
+        f"f depends on t, which it sees in float32: near t={grid.farthest:g} that resolves only "
+        f"{grid.farthest * 2**-23:.2g} of a span of {grid.longest:g}. Use float64, or start time at zero."
     ]

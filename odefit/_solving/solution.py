@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .._inputs import to_tensor
-from .clock import Times
+from .time_grid import Times
 
 
 class Stats(NamedTuple):

@@ -60,6 +60,7 @@ class Ledger:
     altered = False
     by_value = False  # the record depends on the values in some tensor, which it does not hold as an input
     hidden = False  # some tensor was computed out of the recorder's sight
+    reads_time = branches_on_time = False  # Python got a number, or any value, that depends on time
     _written = _aliased = False
 
     def __init__(self, t: Tensor, y: Tensor) -> None:

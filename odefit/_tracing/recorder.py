@@ -10,7 +10,7 @@ from torch.overrides import TorchFunctionMode
 from .._inputs import Batched, tensors_in
 from .ledger import Ledger, here, map_tensors
 from .operations import CASTS, COMPILED, FROM_DATA, LIKE, PRODUCTS, SHAPED_AS, TRAINING, Kind, Operation, describe
-from .trace import DYNAMIC, GRADIENT, LITERAL, STATE, VARYING, Template, guard
+from .trace import DYNAMIC, GRADIENT, LITERAL, STATE, TIME, VARYING, Template, guard
 from .zeros import CLAMPS
 
 _INDEXED = frozenset({"getitem", "setitem", "index_select", "gather", "take", "index_add", "repeat_interleave"})
@@ -233,6 +233,9 @@ class Recorder(Ledger, TorchFunctionMode):
     def _read(self, name: str, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         depends, tensor = self._depends(tensors_in(args)), self.substitute(args[0]).detach()
         self.by_value = True
+        if depends & TIME:
+            self.branches_on_time = True
+            self.reads_time |= tensor.dtype is not torch.bool
         site = here(f"a read of a tensor's value ({name.strip('_')})")
         continuous = tensor.is_floating_point() and name in ("item", "tolist", "numpy", "array", "__float__")
         shared = (
@@ -254,6 +257,7 @@ class Recorder(Ledger, TorchFunctionMode):
             return self.__torch_function__(Tensor.to, (), args, options)
         depends = self._depends(data)
         self.by_value |= bool(data)
+        self.reads_time |= bool(depends & TIME)
         if depends:
             site = here(f"torch.{name}" + ("([...]) of tensors" if name in FROM_DATA else " of a tensor's value"))
             self._block(site.what)

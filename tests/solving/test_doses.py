@@ -45,7 +45,9 @@ def test_gradients_reach_amounts_times_and_durations(options, mode):
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32])
 def test_an_output_at_a_dose_comes_after_it(dtype, engine):
     ts = (torch.arange(4) * torch.tensor(0.1, dtype=dtype)) * 7  # 0.7 and 2.1, give or take an ulp
-    ys = solve(lambda t, y: 0 * y, [1.0, 0.0], ts, doses=[Dose([-1, 0, 0.7, 2.1, 9], 1.0, index=1)], engine=engine).ys
+    ys = solve(
+        lambda t, y: 0 * y, [1.0, 0.0], ts, t0=0, doses=[Dose([-1, 0, 0.7, 2.1, 9], 1.0, index=1)], engine=engine
+    ).ys
     close(ys, [[1, 1], [1, 2], [1, 2], [1, 3]])
 
 
@@ -68,7 +70,7 @@ def test_a_lag_that_starts_at_zero_or_meets_another_dose(engine):
 def test_an_infusion_that_began_before_t0_or_has_no_length(engine):
     duration = leaf(0.0)
     doses = [Dose(-1.0, 4.0, duration=2.0), Dose(1.0, 1.0, duration=duration), Dose(1.5, 1.0, duration=1e-17)]
-    end = solve(decay, [0.0], [0, 2], 1.0, doses=doses, engine=engine).ys[-1, 0]
+    end = solve(decay, [0.0], [0, 2], 1.0, t0=0, doses=doses, engine=engine).ys[-1, 0]
     close(end, 2 * (1 - math.exp(-1)) * math.exp(-1) + math.exp(-1) + math.exp(-0.5))
     close(gradient(end, duration), math.exp(-1) / 2, rtol=1e-5)
 

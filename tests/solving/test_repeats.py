@@ -29,7 +29,7 @@ def test_a_schedule_that_changes_in_place(make, engine, monkeypatch):
     doses = [Dose(times, amounts, duration=1.0)]
     total(doses=doses, engine=engine)
     with monkeypatch.context() as patch:
-        patch.delattr(event_memory, "build_events")
+        patch.delattr(event_memory, "build_schedule")
         close(total(doses=doses, engine=engine), 8.0)
     amounts[0] = 4.0
     close(total(doses=doses, engine=engine), 9.0)

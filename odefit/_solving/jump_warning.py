@@ -18,8 +18,9 @@ from .._eager.run import EagerRun
 from .._errors import warn
 from .._ode.task import Task
 from .._tracing.field import Field, make_trace
+from .._tracing.indicators import jump_indicators, sides_of
 from .._tracing.operations import describe
-from .._tracing.switches import find_switches, jumps, side_of
+from .._tracing.switches import find_switches
 from .._tracing.trace import (
     DYNAMIC,
     GRADIENT,
@@ -57,7 +58,7 @@ def _verdict(key: Any) -> _Verdict:
 
 def _is_switch(trace: Trace, call: Call) -> bool:
     if describe(call.function).name != "abs":
-        return jumps(trace, call)
+        return bool(jump_indicators(trace, call))
     # v / |v| is a sign.
     return any(describe(other.function).name == "div" and other.args[1:] == call.outputs for other in trace.calls)
 
@@ -66,7 +67,7 @@ def _is_switch(trace: Trace, call: Call) -> bool:
 def _unknown_switches(trace: Trace) -> list[int]:
     """The positions of the calls that jump at times which the solver does not know."""
     known = find_switches(trace)
-    landed = {c.position for c in known.crossings} | {s.position for s in known.samplings}
+    landed = {c.position for c in known.crossings} | {s.position for s in known.signals}
     varying = [
         i for i, call in enumerate(trace.calls) if call.outputs and trace.slots[call.outputs[0]].depends & DYNAMIC
     ]
@@ -155,7 +156,7 @@ def _replay(start: Start, trace: Trace, member: int, position: int, point: Tenso
     y = point[1:].view(field.shape)
     given = [*zip(trace.inputs, inputs, strict=True), *zip(trace.numbers, field.numbers, strict=True)]
     values = trace.run([*given, (T_SLOT, point[0]), (Y_SLOT, y)], lift=y)
-    return side_of(trace.calls[position], values), assemble(fill(trace.result, values), y).reshape(-1)
+    return sides_of(trace, trace.calls[position], values), assemble(fill(trace.result, values), y).reshape(-1)
 
 
 def _call(start: Start, point: Tensor) -> tuple[Tensor, Tensor]:
@@ -163,7 +164,7 @@ def _call(start: Start, point: Tensor) -> tuple[Tensor, Tensor]:
     y = point[1:].to(start.y0.dtype).to(start.y0.device).view(start.field.shape)
     field = start.record_at(float(point[0]), y)
     trace = make_trace(field.recorder, None)
-    sides = [side_of(trace.calls[i], field.recorder.values) for i in _moving_switches(field, trace)]
+    sides = [sides_of(trace, trace.calls[i], field.recorder.values) for i in _moving_switches(field, trace)]
     return torch.cat([point[:0], *sides]), assemble(field.recorder.returned, y).detach().cpu().reshape(-1)
 
 

@@ -19,8 +19,9 @@ from .._ode.schedule import Schedule
 Array = NDArray[np.float64]
 _CPU = torch.device("cpu")
 _DTYPES = {torch.float64: np.float64, torch.float32: np.float32, torch.int64: np.int64}
-_MOST_REMEMBERED = 4096
+MAX_REMEMBERED = 4096
 _ULPS = 3  # times this close, in their own dtype, coincide
+_MARGIN_AT_ZERO = 1e-30  # tiny, but a normal number in float32
 _EPS32, EPS64 = 2.0**-23, 2.0**-52
 
 
@@ -57,21 +58,7 @@ def read_rows(value: Any, name: str, scalar: bool | None = None) -> Times:
     else:
         given = to_array(value, name)
         values, eps = given.astype(np.float64, copy=False), _EPS32 if given.dtype == np.float32 else EPS64
-    axes = values.ndim - batched
-    if scalar and axes == 1 and values.shape[-1] == 1:
-        axes = 0
-    if axes > 1 or scalar not in (None, axes == 0):
-        wanted = {None: "a number or a vector", True: "one number", False: "a vector of times, such as [0.0, 1.0]"}[
-            scalar
-        ]
-        hint = (
-            " for each member"
-            if batched
-            else ". To vary it by member, wrap it in Batched"
-            if axes > (not scalar)
-            else ""
-        )
-        raise ValueError(f"{name} has the shape {values.shape}, but must be {wanted}{hint}.")
+    _check_axes(values.shape, name, batched, scalar)
     if not np.isfinite(values).all():
         where = np.argwhere(~np.isfinite(values))[0]
         raise UnusableValue(
@@ -82,8 +69,19 @@ def read_rows(value: Any, name: str, scalar: bool | None = None) -> Times:
     return Times(values.reshape(shape), None if tracked is None else tracked.reshape(shape), eps)
 
 
+def _check_axes(shape: tuple[int, ...], name: str, batched: bool, scalar: bool | None) -> None:
+    own = shape[1:] if batched else shape
+    if own in ((), (1,)) if scalar else len(own) == 1 or (not own and scalar is None):
+        return
+    wanted = {None: "a number or a vector", True: "one number", False: "a vector of times, such as [0.0, 1.0]"}[scalar]
+    hint = " for each member" if batched else ". To vary it by member, wrap it in Batched" if own else ""
+    raise ValueError(f"{name} has the shape {shape}, but must be {wanted}{hint}.")
+
+
 @dataclass(frozen=True, eq=False)
-class Timeline:
+class TimeGrid:
+    """The start and the output times of a solve."""
+
     ts: Times
     t0: Times | None
     origin: Array  # (rows, 1), as is the direction
@@ -108,9 +106,13 @@ class Timeline:
 
     @cached_property
     def plain_schedule(self) -> Schedule:
-        """The schedule of a solve without events."""
+        """The schedule of a solve without breakpoints."""
         with torch.inference_mode(False):
             return make_schedule(self)
+
+    @cached_property
+    def has_inner_outputs(self) -> bool:
+        return bool(((self.outputs > 0) & (self.outputs < self.horizon)).any())
 
     @property
     def needs_gradient(self) -> bool:
@@ -132,14 +134,14 @@ class Timeline:
         return _ULPS * eps * self.farthest
 
 
-def read_timeline(ts: Any, t0: Any) -> Timeline:
-    return remembered_timeline(ts, t0) or _read_timeline(ts, t0)
+def read_time_grid(ts: Any, t0: Any) -> TimeGrid:
+    return remembered_time_grid(ts, t0) or _read_time_grid(ts, t0)
 
 
-def remembered_timeline(ts: Any, t0: Any) -> Timeline | None:
+def remembered_time_grid(ts: Any, t0: Any) -> TimeGrid | None:
     """A fit gives the same times to thousands of solves, so short, plain ones are remembered by value."""
     plain = _as_bytes(ts) if t0 is None or type(t0) in (float, int) else None
-    return plain and _timeline_from_bytes(*plain, t0)
+    return plain and _time_grid_from_bytes(*plain, t0)
 
 
 def _as_bytes(ts: Any) -> tuple[bytes, Any] | None:
@@ -147,23 +149,23 @@ def _as_bytes(ts: Any) -> tuple[bytes, Any] | None:
     kind = type(ts)
     if kind is Tensor:
         plain = ts.is_cpu and ts.layout is torch.strided and not ts.requires_grad and not ts.is_neg()
-        if plain and ts.dtype in _DTYPES and ts.ndim == 1 and 0 < ts.numel() <= _MOST_REMEMBERED:
+        if plain and ts.dtype in _DTYPES and ts.ndim == 1 and 0 < ts.numel() <= MAX_REMEMBERED:
             ts = ts.contiguous()
             return ctypes.string_at(ts.data_ptr(), ts.nbytes), _DTYPES[ts.dtype]
     elif kind is np.ndarray:
-        if ts.ndim == 1 and ts.dtype.kind in "fi" and len(ts) <= _MOST_REMEMBERED:
+        if ts.ndim == 1 and ts.dtype.kind in "fi" and len(ts) <= MAX_REMEMBERED:
             return ts.tobytes(), ts.dtype
-    elif kind in (list, tuple, range) and len(ts) <= _MOST_REMEMBERED and {float, int}.issuperset(map(type, ts)):
+    elif kind in (list, tuple, range) and len(ts) <= MAX_REMEMBERED and {float, int}.issuperset(map(type, ts)):
         return array("d", ts).tobytes(), np.float64
     return None
 
 
 @lru_cache(maxsize=64)
-def _timeline_from_bytes(ts: bytes, dtype: Any, t0: float | None) -> Timeline:
-    return replace(_read_timeline(np.frombuffer(ts, dtype), t0), remembered=True)
+def _time_grid_from_bytes(ts: bytes, dtype: Any, t0: float | None) -> TimeGrid:
+    return replace(_read_time_grid(np.frombuffer(ts, dtype), t0), remembered=True)
 
 
-def _read_timeline(ts: Any, t0: Any) -> Timeline:
+def _read_time_grid(ts: Any, t0: Any) -> TimeGrid:
     times, start = read_rows(ts, "ts", scalar=False), None if t0 is None else read_rows(t0, "t0", scalar=True)
     if times.values.size == 0:
         raise ValueError("ts is empty. Give at least one output time.")
@@ -176,7 +178,7 @@ def _read_timeline(ts: Any, t0: Any) -> Timeline:
         _check_order(np.broadcast_to(times.values, outputs.shape), origin, outputs, slack, start is not None)
         order = np.argsort(outputs, axis=1, kind="stable")
         outputs = np.maximum(np.take_along_axis(outputs, order, axis=1), 0.0)
-    return Timeline(times, start, origin, direction, outputs, order)
+    return TimeGrid(times, start, origin, direction, outputs, order)
 
 
 def _check_order(ts: Array, origin: Array, distances: Array, slack: Array, any_order: bool) -> None:
@@ -196,12 +198,12 @@ def _check_order(ts: Array, origin: Array, distances: Array, slack: Array, any_o
     )
 
 
-class Knots(NamedTuple):
-    """Where events fall. Each array has a row for all members or for each, and a column for each event."""
+class Breakpoints(NamedTuple):
+    """Where some times fall in a solve. Each array has a row for all members or for each, and a column a time."""
 
     distances: Array  # from the origin, after snapping to the outputs
     inside: NDArray[np.bool_]
-    ranks: NDArray[np.int64]  # the first segment in which each event has happened; past the last if it never does
+    ranks: NDArray[np.int64]  # the first segment in which each time has passed; past the last if it never does
     last_segment: NDArray[np.int64]  # (rows, 1)
 
     @property
@@ -209,17 +211,16 @@ class Knots(NamedTuple):
         return int(self.last_segment.max()) + 1
 
 
-def place_events(timeline: Timeline, events: Sequence[Times]) -> Knots:
-    times = join([event.values for event in events], len(timeline.outputs))
-    counts = [event.values.shape[1] for event in events]
-    eps = np.maximum(
-        np.repeat([event.eps for event in events], counts), max(timeline.ts.eps, (timeline.t0 or timeline.ts).eps)
-    )
-    fitted = np.repeat([event.tracked is not None for event in events], counts)
-    distances = (times - timeline.origin) * timeline.direction
+@np.errstate(invalid="ignore")  # a switch that never happens is at infinity
+def place_breakpoints(grid: TimeGrid, parts: Sequence[Times]) -> Breakpoints:
+    times = join([part.values for part in parts], len(grid.outputs))
+    counts = [part.values.shape[1] for part in parts]
+    eps = np.maximum(np.repeat([part.eps for part in parts], counts), max(grid.ts.eps, (grid.t0 or grid.ts).eps))
+    fitted = np.repeat([part.tracked is not None for part in parts], counts)
+    distances = (times - grid.origin) * grid.direction
 
-    marks = np.concatenate([np.zeros_like(timeline.horizon), timeline.outputs], axis=1)
-    slack = _ULPS * (eps * np.abs(np.where(np.isfinite(times), times, 0.0)) + EPS64 * np.abs(timeline.origin))
+    marks = np.concatenate([np.zeros_like(grid.horizon), grid.outputs], axis=1)
+    slack = coincidence(np.where(np.isfinite(times), times, 0.0), grid.origin, eps)
     found = torch.searchsorted(
         torch.from_numpy(marks if len(marks) > 1 else marks[0]).contiguous(),
         torch.from_numpy(distances - slack).contiguous(),
@@ -227,14 +228,36 @@ def place_events(timeline: Timeline, events: Sequence[Times]) -> Knots:
     nearest = np.take_along_axis(marks, np.minimum(found.numpy(), marks.shape[1] - 1), axis=1)
     distances = np.where(np.abs(nearest - distances) <= slack, nearest, distances)
 
-    # Events at one time share a knot, unless they can move apart: a step of length zero then carries the gradient.
-    inside = (distances >= 0) & (distances <= timeline.horizon)
+    # Equal times share a breakpoint, unless they can move apart: a step of length zero then carries the gradient.
+    inside = (distances >= 0) & (distances <= grid.horizon)
     order = np.lexsort((np.broadcast_to(fitted, distances.shape), distances), axis=1)
     ordered, within = np.take_along_axis(distances, order, axis=1), np.take_along_axis(inside, order, axis=1)
     opens = within & ((np.diff(np.maximum(ordered, 0.0), axis=1, prepend=0.0) > 0) | fitted[order])
     ranks, last_segment = np.empty_like(order), opens.sum(axis=1, keepdims=True)
     np.put_along_axis(ranks, order, np.cumsum(opens, axis=1), axis=1)
-    return Knots(distances, inside, np.where(distances > timeline.horizon, last_segment.max() + 1, ranks), last_segment)
+    ranks = np.where(distances > grid.horizon, last_segment.max() + 1, ranks)
+    return Breakpoints(distances, inside, ranks, last_segment)
+
+
+def coincidence(times: Array, origin: Array, eps: Array | float) -> Array:
+    """How close to each of the times another must be to count as the same."""
+    return _ULPS * (eps * np.abs(times) + EPS64 * np.abs(origin))
+
+
+def time_windows(grid: TimeGrid, parts: Sequence[Times], placed: Breakpoints, eps: float) -> tuple[Tensor, Tensor]:
+    """For each segment, the earliest and the latest time that f may see: just inside, beyond the reach of rounding."""
+    rows, segments = len(placed.ranks), placed.segments
+    row, column = np.nonzero(placed.inside)
+    direction = np.broadcast_to(grid.direction, (rows, 1))
+    times = join([part.values for part in parts], rows)[row, column] * direction[row, 0]
+    margin, rank = (_ULPS + 1) * eps * np.abs(times) + _MARGIN_AT_ZERO, placed.ranks[row, column]
+    after, before = np.full((rows, segments), -np.inf), np.full((rows, segments + 1), np.inf)
+    np.maximum.at(after, (row, rank), times + margin)
+    np.minimum.at(before, (row, rank), times - margin)
+    after[:, :1] = np.maximum(after[:, :1], grid.origin * direction)
+    before = np.minimum(before, grid.ends * direction)[:, 1:]
+    earliest, latest = np.where(direction > 0, after, -before), np.where(direction > 0, before, -after)
+    return torch.from_numpy(earliest), torch.from_numpy(latest)
 
 
 def join(parts: Sequence[Array], rows: int = 1) -> Array:
@@ -242,42 +265,42 @@ def join(parts: Sequence[Array], rows: int = 1) -> Array:
     return np.concatenate([np.broadcast_to(part, (rows, part.shape[1])) for part in parts], axis=1)
 
 
-def make_schedule(timeline: Timeline, events: Sequence[Times] = (), knots: Knots | None = None) -> Schedule:
+def make_schedule(grid: TimeGrid, parts: Sequence[Times] = (), placed: Breakpoints | None = None) -> Schedule:
     """Its times alone, differentiable in every time that needs a gradient. f may see any time of the solve."""
-    segments, rows = (knots.segments, len(knots.ranks)) if knots else (1, len(timeline.outputs))
+    segments, rows = (placed.segments, len(placed.ranks)) if placed else (1, len(grid.outputs))
 
-    def filled(values: Any, *columns: int) -> Tensor:
+    def filled(values: Array | NDArray[np.int64] | float, *columns: int) -> Tensor:
         return torch.from_numpy(np.full((rows, *columns), values, dtype=np.float64))
 
-    breakpoints, ends = np.full((rows, segments + 1), timeline.horizon), (timeline.origin, timeline.ends)
+    breakpoints, ends = np.full((rows, segments + 1), grid.horizon), (grid.origin, grid.ends)
     breakpoints[:, 0] = 0.0
-    if knots:
-        row, event = np.nonzero(knots.inside & (knots.ranks > 0))
-        breakpoints[row, knots.ranks[row, event]] = knots.distances[row, event]
-    count = timeline.outputs.shape[1]
+    if placed:
+        row, column = np.nonzero(placed.inside & (placed.ranks > 0))
+        breakpoints[row, placed.ranks[row, column]] = placed.distances[row, column]
+    count = grid.outputs.shape[1]
     schedule = Schedule(
-        origin=filled(timeline.origin[:, 0]),
-        direction=filled(timeline.direction[:, 0]),
-        last_segment=filled(knots.last_segment[:, 0] if knots else 0.0),
+        origin=filled(grid.origin[:, 0]),
+        direction=filled(grid.direction[:, 0]),
+        last_segment=filled(placed.last_segment[:, 0] if placed else 0.0),
         breakpoints=torch.from_numpy(breakpoints),
-        outputs=filled(timeline.outputs, count),
+        outputs=filled(grid.outputs, count),
         earliest=filled(np.minimum(*ends), segments),
         latest=filled(np.maximum(*ends), segments),
     )
-    sources = [timeline.t0 or timeline.ts, timeline.ts, *events]
+    sources = [grid.t0 or grid.ts, grid.ts, *parts]
     if all(source.tracked is None for source in sources):
         return schedule
 
-    # Which time each distance moves with: column 0 of `moves` is the origin, then come ts and the events.
+    # Which time each distance moves with: column 0 of `moves` is the origin, then come ts and the parts.
     moves = torch.cat(
         [source.tensor[:, : None if i else 1].expand(rows, -1) for i, source in enumerate(sources)], dim=1
     )
     moves = (moves - moves.detach()).where(moves.isfinite(), 0.0)
-    of_outputs = np.full((rows, count), 1 + (np.arange(count) if timeline.order is None else timeline.order))
+    of_outputs = np.full((rows, count), 1 + (np.arange(count) if grid.order is None else grid.order))
     of_breakpoints = np.full(breakpoints.shape, of_outputs[:, -1:])
     of_breakpoints[:, 0] = 0
-    if knots:
-        of_breakpoints[row, knots.ranks[row, event]] = 1 + count + event
+    if placed:
+        of_breakpoints[row, placed.ranks[row, column]] = 1 + count + column
     distances = (moves - moves[:, :1]) * schedule.direction[:, None]
     return replace(
         schedule,

@@ -1,0 +1,221 @@
+"""Finds the times that the steps must land on because of `f`: its switches, its signals' samples and its pulses."""
+
+import math
+from collections.abc import Hashable, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .._inputs import to_tensor
+from .._tracing.field import Field, make_trace
+from .._tracing.switches import SignalCall, Switches, affine_parts, find_switches, is_tabulated
+from .._tracing.trace import Trace, assemble
+from .discontinuity_search import MAX_SWITCHES, Found, search, too_many_switches
+from .output_sampling import condensed, find_bumps, sample_times, typical_state
+from .probing import CHUNK_ELEMENTS, Prober
+from .state import Start
+from .time_grid import EPS64, Array, TimeGrid, Times, join
+
+_CPU = torch.device("cpu")
+# How far past a switch f is recorded again, in units of the rounding error of time.
+_PAST_SWITCH = 16
+
+
+class SignalSamples(NamedTuple):
+    call: SignalCall
+    times: Tensor
+    values: Tensor
+
+
+class Roots(NamedTuple):
+    """Where `offset + slope * t` is zero, with a column for each element."""
+
+    times: Times
+    slope: Array
+    offset: Array
+    shape: tuple[int, ...]
+    position: int  # of the call on the trace
+    decides: bool = False
+    signal: SignalSamples | None = None  # if the schedule is to hold its pieces
+
+
+class Discontinuities(NamedTuple):
+    roots: list[Roots]  # known by formula, with their gradients
+    switches: list[Times]  # found by search
+    pulses: list[Times]  # where f is smooth, but a long step would miss something
+
+    @property
+    def times(self) -> list[Times]:
+        return [*(each.times for each in self.roots), *self.switches, *self.pulses]
+
+
+def find_discontinuities(start: Start, grid: TimeGrid, adaptive: bool) -> Discontinuities:
+    """Pulses are looked for only if the steps are `adaptive`, as fixed ones are the user's choice."""
+    field, trace = start.field, start.field.trace
+    if trace is None:
+        found, needs_samples = _explore_branches(start, grid, adaptive)
+    else:
+        switches = find_switches(trace)
+        found, needs_samples = _analyse(field, trace, switches, grid, adaptive), switches.in_time.samples is not None
+    if adaptive and needs_samples and grid.has_inner_outputs:
+        found.pulses.extend(_sample_outputs(start, grid, found.times))
+    return found
+
+
+def _member_inputs(field: Field, trace: Trace, positions: Sequence[int]) -> list[Tensor]:
+    """The inputs at these positions. When one member is solved alone, a `Batched` signal still holds them all."""
+    pairs = [(field.inputs[i], trace.slots[trace.inputs[i]].shape) for i in positions]
+    return [x if field.member is None or x.shape == shape else x[field.member] for x, shape in pairs]
+
+
+def _on_host(tensors: Sequence[Tensor]) -> list[Tensor]:
+    return [to_tensor(x, "f", torch.float64 if x.is_floating_point() else x.dtype, _CPU) for x in tensors]
+
+
+def _as_times(found: Found, rows: int) -> list[Times]:
+    """Each member's distinct times as a row, filled up with a time that never comes."""
+    if not len(found.times):
+        return []
+    order = np.lexsort((found.times, found.members))
+    members, times = found.members[order], found.times[order]
+    is_new = np.append(True, (members[1:] != members[:-1]) | (times[1:] != times[:-1]))
+    members, times = members[is_new], times[is_new]
+    columns = np.arange(len(members)) - np.searchsorted(members, members)
+    table = np.full((rows, columns.max() + 1), np.inf)
+    table[members, columns] = times
+    return [Times(table, None, EPS64)]
+
+
+def _analyse(field: Field, trace: Trace, switches: Switches, grid: TimeGrid, adaptive: bool) -> Discontinuities:
+    roots = _solve_for_roots(field, trace, switches, grid) if switches.crossings or switches.signals else []
+    in_time = switches.in_time
+    if in_time.indicators is None or grid.longest == 0 or not (adaptive or in_time.has_switches):
+        return Discontinuities(roots, [], [])
+    inputs = _on_host(_member_inputs(field, trace, in_time.indicators.inputs))
+    prober = Prober(
+        in_time.indicators, inputs, field.numbers, torch.zeros(field.shape, dtype=torch.float64, device=_CPU)
+    )
+    rows, spans = prober.members, np.sort(join([grid.origin, grid.ends]), axis=1)
+    spans = np.broadcast_to(spans, (rows, 2)) if rows > 1 else np.array([[spans.min(), spans.max()]])
+    known = join([np.empty((rows, 0)), *(x.times.values[:rows] for x in roots if x.position in in_time.upstream)])
+    found = search(prober, in_time.roles, spans, Found(np.repeat(np.arange(rows), known.shape[1]), known.ravel()))
+    jumps, pulses = (_as_times(each, rows) for each in found)
+    if not prober.sizes:  # it could not be evaluated at any time
+        pulses = [grid.ts._replace(tracked=None)]
+    return Discontinuities(roots, jumps, pulses if adaptive else [])
+
+
+def _roots(offset: Tensor, slope: Tensor, eps: float, **details: Any) -> Roots:
+    offset, slope = torch.broadcast_tensors(offset, slope)
+    shape = tuple(offset.shape[1:])
+    offset, slope = offset.reshape(len(offset), -1), slope.reshape(len(offset), -1)
+    moving = (slope != 0) & offset.isfinite()
+    never = torch.where(offset >= 0, -math.inf, math.inf).double()
+    times = (-offset.where(moving, 0.0) / slope.where(moving, 1.0)).where(moving, never)
+    return Roots(Times.of(times, eps), (slope * moving).detach().numpy(), offset.detach().numpy(), shape, **details)
+
+
+def _solve_for_roots(field: Field, trace: Trace, switches: Switches, grid: TimeGrid) -> list[Roots]:
+    chosen = switches.affine.inputs
+    tensors = _member_inputs(field, trace, chosen)
+    eps = max([EPS64, *(torch.finfo(x.dtype).eps for x in tensors if x.is_floating_point())])
+    reach = 2.0 ** math.ceil(math.log2(grid.farthest + 1))  # a power of two, so that dividing by it is exact
+
+    def one(*given: Tensor) -> list[Tensor]:
+        return affine_parts(switches, given, field.numbers, reach)
+
+    axes, tensors = tuple(0 if trace.batched[i] else None for i in chosen), _on_host(tensors)
+    results = iter(torch.vmap(one, axes)(*tensors) if 0 in axes else [x[None] for x in one(*tensors)])
+    roots = [
+        _roots(next(results), next(results), eps, position=c.position, decides=c.decides) for c in switches.crossings
+    ]
+    for call in switches.signals:
+        times, values, offset, slope = (next(results) for _ in range(4))
+        offset, slope = offset.reshape(len(offset), -1, 1), slope.reshape(len(offset), -1, 1)
+        signal = SignalSamples(call, times, values) if is_tabulated(trace, call) else None
+        roots.append(_roots(offset - times[:, None], slope, eps, position=call.position, signal=signal))
+    return roots
+
+
+def _explore_branches(start: Start, grid: TimeGrid, adaptive: bool) -> tuple[Discontinuities, bool]:
+    """For an f without a trace: its discontinuities, and whether it uses time in a way that only samples show.
+
+    A branch that Python takes after one switch may hold more, so f is recorded again after each.
+    """
+    origin, direction, horizon = (float(x[0, 0]) for x in (grid.origin, grid.direction, grid.horizon))
+    margin = _PAST_SWITCH * torch.finfo(start.y0.dtype).eps * (abs(origin) + horizon)
+    field, needs_samples, waiting, seen = start.field, False, list[float](), set[float]()
+    structures: dict[Hashable, tuple[Trace, Switches]] = {}
+    branches: dict[Hashable, Discontinuities] = {}
+    while True:
+        recorder, structure = field.recorder, (*field.recorder.calls, *field.recorder.sources)
+        if structure not in structures:
+            structures[structure] = (trace := make_trace(recorder, None)), find_switches(trace)
+        (trace, switches), field = structures[structure], replace(field, inputs=recorder.inputs)
+        needs_samples |= switches.in_time.samples is not None or recorder.reads_time or recorder.hidden
+        values = (
+            x.detach().cpu().double().to_dense().numpy().tobytes() for x in (field.inputs[i] for i in switches.inputs)
+        )
+        key = structure, *values, *(field.numbers[i] for i in switches.numbers)
+        if key not in branches:
+            found = branches[key] = _analyse(field, trace, switches, grid, adaptive)
+            if recorder.branches_on_time:
+                times = join([grid.origin[:, :0], *(x.values for x in found._replace(pulses=[]).times)]).ravel()
+                distances = (times - origin) * direction + margin
+                fresh = set(distances[(distances > 0) & (distances < horizon)].tolist()) - seen
+                seen |= fresh
+                waiting += sorted(fresh, reverse=True)
+        if len(seen) > MAX_SWITCHES:
+            raise too_many_switches(origin, origin + direction * horizon)
+        if not waiting:
+            return _merged(list(branches.values())), needs_samples
+        field = start.record_at(origin + direction * waiting.pop(), start.y0)
+
+
+def _merged(branches: list[Discontinuities]) -> Discontinuities:
+    """Branches share the switches that lead to them. Each is kept once, so that its gradient counts once."""
+    roots: dict[Hashable, Roots] = {}
+    for each in (each for branch in branches for each in branch.roots):
+        key = each.times.values.tobytes(), each.times.tracked is None
+        roots.setdefault(key, each._replace(decides=False, signal=None))
+    switches = {x.values.tobytes(): x for branch in branches for x in branch.switches}
+    pulses = {x.values.tobytes(): x for branch in branches for x in branch.pulses}
+    return Discontinuities([*roots.values()], [*switches.values()], [*pulses.values()])
+
+
+def _sample_outputs(start: Start, grid: TimeGrid, known: list[Times]) -> list[Times]:
+    """Breakpoints for what f shows at the output times, at a state near y0."""
+    field, trace, state = start.field, start.field.trace, typical_state(start.y0)
+    times, eps = sample_times(grid.origin, grid.ts.values), torch.finfo(state.dtype).eps
+    in_time = None if trace is None else find_switches(trace).in_time
+    if trace is None or in_time is None or in_time.samples is None:
+        values, anywhere = _call_at(start, times[0], state)[None], True
+    else:
+        anywhere = in_time.mixed
+        state = state if anywhere else state.new_zeros(field.shape)
+        inputs = _member_inputs(field, trace, in_time.samples.inputs)
+        prober = Prober(in_time.samples, inputs, field.numbers, state, lambda x: condensed(x.nan_to_num(0.0, 0.0, 0.0)))
+        members = np.arange(max(prober.members, len(times)))
+        chunks = np.array_split(
+            members, min(len(members) * times.shape[1] * prober.width // CHUNK_ELEMENTS + 1, len(members))
+        )
+        values = np.concatenate([prober(chunk, times[chunk % len(times)]) for chunk in chunks])
+    if not (values.size and np.isfinite(values).all()):  # f cannot be evaluated there, so every output is landed on
+        return [grid.ts._replace(tracked=None)]
+    breakpoints = np.sort(join([np.empty((1, 0)), *(x.values for x in known)]), axis=1)
+    breakpoints = breakpoints if len(breakpoints) in (1, len(values)) else breakpoints[:1, :0]
+    return _as_times(find_bumps(times, values, eps, breakpoints, anywhere), len(values))
+
+
+def _call_at(start: Start, times: Array, state: Tensor) -> Array:
+    """f at these times, or nothing if it refuses one."""
+    try:
+        results = (start.record_at(time, state).recorder.returned for time in times.tolist())
+        rows = [condensed(assemble(result, state).detach().reshape(-1).clone()) for result in results]
+    except Exception:  # the solution need not pass through this state, so whatever f raises there is no fault
+        return np.empty(0)
+    values: Array = torch.stack(rows).cpu().double().numpy()
+    return values

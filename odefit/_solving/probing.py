@@ -1,0 +1,97 @@
+"""Evaluates part of a trace at many times at once, for one system or for the members of an ensemble."""
+
+import contextlib
+from collections.abc import Callable, Sequence
+from math import prod
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from .._tracing.time_dependence import Probe
+from .._tracing.trace import T_SLOT, Y_SLOT
+from .time_grid import Array
+
+Indices = NDArray[np.intp]
+Mask = NDArray[np.bool_]
+
+# How many numbers one evaluation may hold at once: 16 MB in float64.
+CHUNK_ELEMENTS = 2**21
+# Larger inputs of a member, such as a signal, are not copied for each row of times. Members then take turns.
+MAX_GATHERED_ELEMENTS = 256
+
+
+class Prober:
+    """Runs a probe in the dtype and on the device of `state`.
+
+    Attributes:
+        members: How many members the probe tells apart: 1 if nothing that it reads is batched.
+        width: How many numbers the probe holds for each time.
+        sizes: How many columns each of the probe's slots takes, once a run has succeeded.
+    """
+
+    def __init__(
+        self,
+        probe: Probe,
+        inputs: Sequence[Tensor],
+        numbers: Sequence[float],
+        state: Tensor,
+        reduce: Callable[[Tensor], Tensor] | None = None,
+    ) -> None:
+        """`inputs` are those of `probe.inputs`. `state` has a first axis of members if it varies among them.
+
+        `reduce` is applied to the vector of each time's values.
+        """
+        trace = self._trace = probe.trace
+        self._wanted, self._like, self._reduce = probe.slots, state, reduce
+        self._shared: list[tuple[int, Tensor | float]] = list(zip(trace.numbers, numbers, strict=True))
+        self._own: dict[int, Tensor] = {}
+        for slot, value in zip((Y_SLOT, *(trace.inputs[i] for i in probe.inputs)), (state, *inputs), strict=True):
+            if value.ndim > len(trace.slots[slot].shape):
+                self._own[slot] = value.detach()
+            else:
+                self._shared.append((slot, value.detach()))
+        self.members = max(map(len, self._own.values()), default=1)
+        self.width = 1 + sum(prod(trace.slots[slot].shape) for call in trace.calls for slot in call.outputs)
+        self.sizes: list[int] = []
+
+    def __call__(self, members: Indices, times: Array) -> Array:
+        """The values `(rows, times, columns)` at `times[i]` for `members[i]`, which ascend. NaN where f fails."""
+        if sum(x[0].numel() for x in self._own.values()) > MAX_GATHERED_ELEMENTS and members[0] != members[-1]:
+            cuts = np.flatnonzero(np.diff(members)) + 1
+            return np.concatenate([*map(self, np.split(members, cuts), np.split(times, cuts))])
+        grid = torch.from_numpy(times).to(self._like.dtype).to(self._like.device)
+        try:
+            return self._at_once(members, grid)
+        except (RuntimeError, IndexError):  # vmap lacks an operation, or one of the times is outside a table
+            return self._one_by_one(members, grid)
+
+    def _run(self, t: Tensor, *own: Tensor) -> Tensor:
+        values = self._trace.run([*self._shared, *zip(self._own, own, strict=True), (T_SLOT, t)], lift=t)
+        columns = [values[slot].reshape(-1) for slot in self._wanted]
+        self.sizes = [len(column) for column in columns]
+        joined = torch.cat(columns) if len(columns) > 1 else columns[0]
+        return joined if self._reduce is None else self._reduce(joined.to(t.dtype))
+
+    def _at_once(self, members: Indices, grid: Tensor) -> Array:
+        in_time = torch.vmap(self._run, (0, *[None] * len(self._own)))
+        if members[0] == members[-1] or not self._own:
+            own = [x[members[0]] for x in self._own.values()]
+            parts = [in_time(part, *own) for part in grid.reshape(-1).split(max(CHUNK_ELEMENTS // self.width, 1))]
+            values = torch.cat(parts) if len(parts) > 1 else parts[0]
+        else:
+            values = torch.vmap(in_time)(grid, *(x[torch.from_numpy(members).to(x.device)] for x in self._own.values()))
+        result: Array = values.cpu().double().numpy().reshape(*grid.shape, -1)
+        return result
+
+    def _one_by_one(self, members: Indices, grid: Tensor) -> Array:
+        found = {}
+        for row, column in np.ndindex(*grid.shape):
+            with contextlib.suppress(RuntimeError, IndexError):
+                values = self._run(grid[row, column], *(x[members[row]] for x in self._own.values()))
+                found[row, column] = values.cpu().double().numpy()
+        result = np.full((*grid.shape, max(map(len, found.values()), default=0)), np.nan)
+        for place, value in found.items():
+            result[place] = value
+        return result

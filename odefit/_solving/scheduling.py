@@ -1,0 +1,142 @@
+"""Gathers breakpoints, doses and the discontinuities of `f` into a solve's schedule."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from .._inputs import Dose, to_tensor
+from .._ode.schedule import Schedule
+from .._signal import pieces
+from .._tracing.field import Field
+from .._tracing.switches import find_switches, rewritten
+from .._tracing.trace import Trace
+from .discontinuities import Discontinuities, Roots, SignalSamples, find_discontinuities
+from .doses import doses_before_start, impulses_and_infusions, read_dose
+from .options import Options
+from .state import Start
+from .time_grid import Breakpoints, TimeGrid, make_schedule, place_breakpoints, read_rows, time_windows
+
+MAX_ENTRIES = 2**28  # in one array of a schedule: 2 GB in float64
+
+
+class Scheduled(NamedTuple):
+    field: Field  # rewritten to read its switches and signals from the schedule, with inputs added at the end
+    schedule: Schedule
+    warnings: list[str]
+
+
+class Dependencies(NamedTuple):
+    """The values, besides the arguments that hold times and doses, that a traced f's schedule is made from."""
+
+    inputs: list[int]  # positions in `Field.inputs`
+    numbers: list[int]  # positions in `Field.numbers`
+    y0: bool
+
+
+def schedule_dependencies(trace: Trace, grid: TimeGrid) -> Dependencies:
+    switches = find_switches(trace)
+    samples = switches.in_time.samples
+    if samples is None or not grid.has_inner_outputs:
+        return Dependencies(switches.inputs, switches.numbers, False)
+    inputs, numbers = sorted({*switches.inputs, *samples.inputs}), sorted({*switches.numbers, *samples.numbers})
+    return Dependencies(inputs, numbers, switches.in_time.mixed)
+
+
+def build_schedule(
+    start: Start, grid: TimeGrid, breakpoints: object, doses: Sequence[Dose], options: Options
+) -> Scheduled:
+    field, y0 = start.field, start.y0
+    found = (
+        Discontinuities([], [], [])
+        if options.exact_grid
+        else find_discontinuities(start, grid, options.method.adaptive)
+    )
+    declared = [] if type(breakpoints) is tuple and not breakpoints else [read_rows(breakpoints, "breakpoints")]
+    if not (any(found) or declared or doses):
+        return Scheduled(field, grid.plain_schedule, [])
+    if doses and (grid.direction < 0).any():
+        raise ValueError("doses need time to run forward, but ts descends. Put the input into f, or reverse ts.")
+    regimens = [read_dose(dose, f"doses[{i}]", field.shape) for i, dose in enumerate(doses)]
+    given = [times for regimen in regimens for times in regimen.times] + declared
+    times = given + found.times
+    rows = max(len(grid.outputs), *(len(each.values) for each in times), *(len(x.amounts) for x in regimens))
+    _check_size(rows, sum(each.values.shape[1] for each in times), 1)
+    placed = place_breakpoints(grid, times)
+    _check_size(rows, placed.segments, field.shape.numel() if doses else 1)
+
+    arrays = {}
+    if not options.exact_grid:
+        arrays["earliest"], arrays["latest"] = time_windows(grid, times, placed, torch.finfo(y0.dtype).eps)
+    if doses:
+        tables = zip(
+            ("impulses", "infusions"), impulses_and_infusions(regimens, placed, field.shape.numel()), strict=True
+        )
+        arrays |= {name: to_tensor(x, "doses", y0.dtype, y0.device) for name, x in tables if x is not None}
+    if field.trace and any(each.decides or each.signal for each in found.roots):
+        first = sum(each.values.shape[1] for each in given)
+        field, arrays["piecewise"] = _tabulate(start, field.trace, grid, found.roots, placed, first)
+    warnings = doses_before_start(doses, grid.origin, grid.ts.eps) if grid.t0 is None else []
+    return Scheduled(field, replace(make_schedule(grid, times, placed), **arrays), warnings)
+
+
+def _check_size(rows: int, count: int, width: int) -> None:
+    if rows * count * width > MAX_ENTRIES:
+        raise ValueError(
+            f"{count} doses, samples and breakpoints for {rows} member(s) need a table of {rows * count * width} "
+            f"numbers, and the limit is {MAX_ENTRIES}. Solve fewer members, or a shorter time, at once."
+        )
+
+
+def _tabulate(
+    start: Start, trace: Trace, grid: TimeGrid, roots: list[Roots], placed: Breakpoints, column: int
+) -> tuple[Field, Tensor]:
+    """f with its comparisons and signals answered by segment, and the input that it then reads: see `rewritten`.
+
+    The times of the roots begin at `column` of `placed`.
+    """
+    field, dtype, device = start.field, start.y0.dtype, start.y0.device
+    batched = len(placed.ranks) > 1
+    parts = [torch.arange(placed.segments, dtype=torch.float64, device="cpu").view(1, -1, 1)]
+    added: dict[int, list[Tensor]] = {}  # by position on the trace, the inputs that the rewritten call gains
+    for each in roots:
+        ranks = placed.ranks[:, column : column + each.slope.shape[1]]
+        column += each.slope.shape[1]
+        rising = np.broadcast_to(np.sign(each.slope * grid.direction), ranks.shape)
+        if each.decides:
+            shift = np.where(rising == 0, np.sign(each.offset), rising * (0.5 - ranks))
+            shape = (-1, *each.shape) if batched else each.shape
+            added[each.position] = [to_tensor(x, "f", dtype, device).view(shape) for x in (rising, shift)]
+        elif each.signal:
+            ranks = np.where(rising == 0, np.where(each.offset < 0, placed.segments, 0), ranks)
+            parts.append(_signal_pieces(each.signal, ranks, rising[:, :1] < 0, placed.segments))
+            scale = to_tensor(each.signal.values.detach().abs().max(), "f", dtype, device)
+            added[each.position] = [scale.clone().requires_grad_(each.signal.values.requires_grad), scale]
+    rows = max(map(len, parts))
+    piecewise = to_tensor(torch.cat([x.expand(rows, -1, -1) for x in parts], dim=2), "f", dtype, device)
+    trace = rewritten(trace, piecewise.shape[2], batched)
+    inputs = [*field.inputs, *(x for position in sorted(added) for x in added[position])]
+    return replace(field, trace=trace, inputs=inputs, batched=trace.batched), piecewise
+
+
+def _signal_pieces(
+    signal: SignalSamples, ranks: NDArray[np.int64], falling: NDArray[np.bool_], segments: int
+) -> Tensor:
+    """The origin and the coefficients of the piece that each segment lies in."""
+    counts = np.zeros((len(ranks), segments + 1), dtype=np.int64)
+    np.add.at(counts, (np.arange(len(ranks))[:, None], ranks), 1)
+    passed = np.cumsum(counts[:, :-1], axis=1)
+    piece = torch.from_numpy(np.where(falling, ranks.shape[1] - passed, passed))
+
+    def rows(x: Tensor, y: Tensor) -> Tensor:
+        starts, coefficients = pieces(signal.call.kind, x, y.reshape(len(y), -1))
+        return torch.cat([starts[:, None], coefficients.flatten(1)], dim=1)
+
+    if len(signal.times) == 1:
+        return rows(signal.times[0], signal.values[0])[piece]
+    every: Tensor = torch.vmap(rows)(signal.times, signal.values)
+    return every[torch.arange(len(every), device="cpu")[:, None], piece]

@@ -1,0 +1,210 @@
+"""Works out how a trace depends on time, and so what a search for its features must evaluate."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from math import prod
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from . import indicators
+from .indicators import PIECEWISE_CONSTANT, Indicator, Role, operands_of
+from .operations import CASTS, LIKE, PRODUCTS, SHAPED_AS, Kind, Operation, describe, names
+from .trace import LITERAL, STATE, T_SLOT, TIME, Y_SLOT, Call, Slot, Template, Trace, literal, operand_slots, slots_in
+
+# A polynomial of a higher degree than this can be a narrow bump, as in cos(t)**8 squared a few times.
+MAX_DEGREE = 8
+# The kinks of a wider layer of a network are too many to land on, and each matters little.
+MAX_LAYER_WIDTH = 64
+
+_LINEAR = CASTS | names(
+    """add sub rsub neg positive sum mean cumsum diff trace index_add scatter scatter_add index_put where masked_fill
+    fill zero copy deg2rad rad2deg detach data amax amin max min any all logical_and logical_or logical_xor logical_not
+    embedding trapezoid nan_to_num conv1d conv2d conv3d"""
+)
+_MULTIPLYING = PRODUCTS | names("mul outer cross addcmul lerp kron tensordot")
+# The indicators of these show all that they can do. After any other, f is sampled at the output times as well.
+_FULLY_INDICATED = names("exp exp2 expm1 sin cos sigmoid tanh erf erfc softplus")
+
+
+class Probe(NamedTuple):
+    """Some calls of a trace, and the slots that are wanted of them."""
+
+    trace: Trace
+    slots: list[int]
+    inputs: list[int]  # the positions, among the trace's inputs, of those that the calls read
+    numbers: list[int]  # likewise
+
+
+class TimeDependence(NamedTuple):
+    """An `f` that is autonomous, or only polynomial and sinusoidal in time, has neither probe."""
+
+    indicators: Probe | None  # of the part that depends on time alone, in float64 on the host
+    roles: list[Role]
+    upstream: frozenset[int]  # the positions of the calls that the indicators depend on
+    samples: Probe | None  # the values to sample at the output times
+    mixed: bool  # whether time meets the state before a nonlinear call, so that the samples depend on the state
+
+    @property
+    def has_switches(self) -> bool:
+        return Role.SIGN in self.roles or Role.LEVEL in self.roles
+
+
+def time_dependence(trace: Trace, solved: set[int]) -> TimeDependence:
+    """`solved` holds the positions of the switches whose times are known by formula."""
+    nonlinear, degrees, has_high_degree = _nonlinear_calls(trace)
+    alone = [position for position in nonlinear if not _meets_state(trace, trace.calls[position])]
+    mixed = any(
+        describe(trace.calls[position].function).name not in ("sin", "cos") for position in {*nonlinear} - {*alone}
+    )
+    used = _operands_behind(trace, [trace.calls[position] for position in alone])
+    watched: dict[int, list[Indicator]] = {}
+    needs_samples = mixed or has_high_degree
+    unrepeatable = _results_after(trace, lambda operation: operation.kind is Kind.OTHER)
+    layers = _results_after(trace, lambda operation: operation.name in PRODUCTS)
+    for position in sorted({*alone} - solved):
+        call = trace.calls[position]
+        jumps = indicators.jump_indicators(trace, call)
+        switches = jumps or indicators.kink_indicators(call)
+        operands = operand_slots(call)
+        is_wide_layer = operands[0] in layers and prod(trace.slots[operands[0]].shape) > MAX_LAYER_WIDTH
+        if not unrepeatable.isdisjoint(operands) or (switches and not jumps and is_wide_layer):
+            needs_samples = True
+        elif switches:
+            watched[position] = switches
+        else:
+            is_operand = not call.outputs or not used.isdisjoint(call.outputs)
+            watched[position] = indicators.smooth_indicators(call, lambda x: x in degrees, is_operand)
+            needs_samples |= describe(call.function).name not in _FULLY_INDICATED
+    watched = {position: found for position, found in watched.items() if found}
+    behind = {id(call) for call in _calls_behind(trace, [trace.calls[position] for position in watched])}
+    upstream = frozenset(position for position, call in enumerate(trace.calls) if id(call) in behind)
+    return TimeDependence(
+        indicators=_indicator_probe(trace, watched, upstream) if watched else None,
+        roles=[indicator.role for found in watched.values() for indicator in found],
+        upstream=upstream,
+        samples=_sample_probe(trace, mixed) if needs_samples else None,
+        mixed=mixed,
+    )
+
+
+def value_slots(call: Call) -> list[int]:
+    """The operands whose values the call reads, and not just their shapes."""
+    name, slots = describe(call.function).name, operand_slots(call)
+    return slots[1:] if name in LIKE else slots[:1] if name in SHAPED_AS else slots
+
+
+def _nonlinear_calls(trace: Trace) -> tuple[list[int], dict[int, int], bool]:
+    """The calls that are not polynomial in time, each slot's degree, and whether any is above `MAX_DEGREE`.
+
+    A slot that is constant between switches has no degree. The result of a nonlinear call counts as a new variable.
+    """
+    degrees, nonlinear = {T_SLOT: 1}, []
+    for position, call in enumerate(trace.calls):
+        name, kind, in_place = describe(call.function)
+        given = [degrees[slot] for slot in value_slots(call) if slot in degrees]
+        if not given:
+            continue
+        operands, rounds = operands_of(call), indicators.is_rounding(trace, call)
+        if name in _MULTIPLYING:
+            degree = sum(given)
+        elif name == "square" or (name == "pow" and _is_natural_number(operands[1])):
+            degree = given[0] * (2 if name == "square" else int(operands[1][2]))
+        elif rounds or name in PIECEWISE_CONSTANT:
+            degree = 0
+            nonlinear.append(position)
+        else:
+            degree = max(given)
+            is_linear = (
+                kind is Kind.MOVEMENT or name in _LINEAR | LIKE or (name == "div" and operands[1] not in degrees)
+            )
+            if not is_linear or indicators.kink_indicators(call):
+                degree = 1
+                nonlinear.append(position)
+        if degree:
+            # A write may reach any slot that depends on time, through a view.
+            written = [i for i, slot in enumerate(trace.slots) if slot.depends & TIME] if in_place else []
+            degrees |= {slot: 1 for slot in written if slot not in degrees}
+            degrees |= dict.fromkeys(call.outputs or operand_slots(call)[:1], degree)
+    return nonlinear, degrees, max(degrees.values()) > MAX_DEGREE
+
+
+def _is_natural_number(template: Template) -> bool:
+    return type(template) is not int and template[0] == LITERAL and template[2] >= 0 and template[2] % 1 == 0
+
+
+def _meets_state(trace: Trace, call: Call) -> bool:
+    # A slot that is later written to has the flags of its last value, so the operands and the result are both asked.
+    operands, results = value_slots(call), call.outputs or value_slots(call)
+    return all(any(trace.slots[slot].depends & STATE for slot in slots) for slots in (operands, results))
+
+
+def _calls_behind(trace: Trace, calls: list[Call]) -> list[Call]:
+    return trace.needed_for(slot for call in calls for slot in operand_slots(call)) if calls else []
+
+
+def _operands_behind(trace: Trace, calls: list[Call]) -> set[int]:
+    return {slot for call in (*calls, *_calls_behind(trace, calls)) for slot in operand_slots(call)}
+
+
+def _results_after(trace: Trace, is_source: Callable[[Operation], bool]) -> set[int]:
+    """The slots that depend on an operation of some kind."""
+    slots: set[int] = set()
+    for call in trace.calls:
+        if is_source(describe(call.function)) or not slots.isdisjoint(operand_slots(call)):
+            slots.update(call.outputs or operand_slots(call)[:1])
+    return slots
+
+
+def make_probe(trace: Trace, calls: list[Call], wanted: list[int]) -> Probe:
+    read = {*wanted, *(slot for call in calls for slot in operand_slots(call))}
+    inputs, numbers = ([i for i, slot in enumerate(slots) if slot in read] for slots in (trace.inputs, trace.numbers))
+    return Probe(replace(trace, calls=calls), wanted, inputs, numbers)
+
+
+def _indicator_probe(trace: Trace, watched: dict[int, list[Indicator]], upstream: frozenset[int]) -> Probe:
+    calls, slots, wanted = [], list(trace.slots), []
+    for position, call in enumerate(trace.calls):
+        for _, function, operands in watched.get(position, ()):  # before the call, which may overwrite its operand
+            wanted.append(len(slots))
+            slots.append(trace.slots[(call.outputs or operand_slots(call))[0]])
+            calls.append(Call(function, operands, (), (wanted[-1],), False))
+        if position in upstream:
+            calls.append(_in_float64(trace, call))
+    return make_probe(replace(trace, slots=slots), calls, wanted)
+
+
+def _in_float64(trace: Trace, call: Call) -> Call:
+    """The call, such that it takes and gives float64 tensors on the host wherever it had floats."""
+    name, kind, _ = describe(call.function)
+    dtype = trace.slots[call.outputs[0]].dtype if len(call.outputs) == 1 else None
+    if dtype is not None and name in CASTS:
+        wide = literal(torch.float64 if dtype.is_floating_point else dtype)
+        return Call(Tensor.to, (call.args[0], wide), (("copy", literal(True)),), call.outputs, False)
+    if dtype in (torch.float32, torch.float16, torch.bfloat16) and kind is not Kind.MOVEMENT and not call.guarded:
+        return call._replace(function=_widened(call.function))
+    return call
+
+
+def _widened(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    def widened(*args: Any, **kwargs: Any) -> Tensor:
+        return function(*args, **kwargs).to("cpu", torch.float64)
+
+    return widened
+
+
+def _sample_probe(trace: Trace, mixed: bool) -> Probe:
+    """The values of time alone that reach the state or the result. If `mixed`, also the small ones that mix the two."""
+    readers = [call for call in trace.calls if _meets_state(trace, call)]
+    results = () if trace.result is None else slots_in(trace.result)
+    read = {*results, *(slot for call in readers for slot in value_slots(call))}
+    size = prod(trace.slots[Y_SLOT].shape)
+
+    def is_wanted(slot: Slot) -> bool:
+        is_small = mixed and prod(slot.shape) <= size
+        return bool(slot.depends & TIME) and (is_small or not slot.depends & STATE)
+
+    wanted = [slot for slot in sorted(read) if is_wanted(trace.slots[slot])]
+    wanted = wanted or [T_SLOT]  # f drops what it computes from time
+    return make_probe(trace, trace.calls if mixed else trace.needed_for(wanted), wanted)
