@@ -3,6 +3,7 @@
 import importlib as _importlib
 import typing as _typing
 
+from ._cache import clear_cache
 from ._errors import FitError, OdefitError, OdefitWarning, SolveError
 from ._inputs import Batched, Dose
 from ._signal import Signal
@@ -89,6 +90,7 @@ __all__ = [
     "Uncertainty",
     "callbacks",
     "check_tolerance",
+    "clear_cache",
     "compare",
     "compat",
     "fit",

@@ -1,4 +1,4 @@
-"""A network as the field of a differential equation."""
+"""A network as the right-hand side of a differential equation."""
 
 import inspect
 from collections.abc import Callable, Mapping
@@ -10,7 +10,7 @@ from ._solving.options import check_options
 from ._solving.solution import Solution
 from ._solving.solve import solve
 
-_DEFAULTS: Mapping[str, Any] = solve.__kwdefaults__ or {}
+_DEFAULTS: Mapping[str, Any] = inspect.unwrap(solve).__kwdefaults__
 
 
 class NeuralODE(nn.Module):
@@ -19,13 +19,13 @@ class NeuralODE(nn.Module):
     `net` is its only state, so moving, casting, copying, saving and `DistributedDataParallel` work as for `net`.
 
     Args:
-        net: The field, usually a module. It returns a tensor of the state's shape.
+        net: The right-hand side, usually a module. It returns a tensor of the state's shape.
         time_dependent: Whether to call `net(t, y)`, with a 0-d tensor `t`.
         **solve_options: Keyword arguments of `odefit.solve`, such as `method`, `rtol` or `sensitivity`. A call may
             override them, which is also the way to pass doses or times that are themselves trained.
 
     Attributes:
-        net: The field.
+        net: The right-hand side.
         options: The solve options, as a dict that may be changed between calls.
 
     Example:
@@ -67,7 +67,7 @@ class NeuralODE(nn.Module):
 class _Autonomous:
     def __init__(self, net: Callable[..., Any]) -> None:
         self.net = net
-        self.func = getattr(net, "forward", net)  # solve tells fields apart by the code that it finds here
+        self.func = getattr(net, "forward", net)  # solve tells functions apart by the code that it finds here
 
     def __call__(self, t: Tensor, y: Tensor) -> Any:
         return self.net(y)

@@ -1,6 +1,10 @@
 """Every private name of torch's that odefit uses. Each has a fallback, for a release that lacks it."""
 
-from collections.abc import Sequence
+import itertools
+import sys
+import threading
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any
 
 import torch
@@ -8,6 +12,13 @@ from torch import Tensor
 
 _run_backward = getattr(torch.autograd.graph, "_engine_run_backward", None)
 _node_classes = getattr(torch._C, "_functions", None)
+_UNKNOWN = object()
+
+# The number that autograd will give to this thread's next node. The fallback claims that nodes are always being made.
+next_node: Callable[[], int] = getattr(torch.autograd, "_get_sequence_nr", itertools.count().__next__)
+may_autocast: Callable[[], bool] = getattr(torch._C, "_is_any_autocast_enabled", lambda: True)
+in_func_transform: Callable[[], bool] = getattr(torch._C, "_are_functorch_transforms_active", lambda: False)
+_top_saved_tensor_hooks = getattr(getattr(torch._C, "_autograd", None), "_top_saved_tensors_default_hooks", None)
 
 
 def gradients(
@@ -43,3 +54,54 @@ def node_outputs(node: Any) -> Sequence[Any]:
 def may_have_hooks(tensor: Tensor) -> bool:
     """Whether `register_hook` has been called on `tensor`. True if torch does not say."""
     return bool(getattr(tensor, "_backward_hooks", True))
+
+
+def is_newer(node: Any, first_node: int) -> bool:
+    """Whether an autograd node was made since `next_node` returned `first_node`. True if torch does not say.
+
+    Other threads count for themselves.
+    """
+    if node is None or not hasattr(node, "_sequence_nr") or not hasattr(torch.autograd, "_get_sequence_nr"):
+        return node is not None
+    return bool(first_node <= node._sequence_nr() < next_node())
+
+
+def view_base(tensor: Tensor) -> object:
+    """The tensor that this is a view of, or None. If torch does not say, an object that is no known tensor."""
+    return getattr(tensor, "_base", _UNKNOWN)
+
+
+def in_forward_ad() -> bool:
+    return getattr(torch.autograd.forward_ad, "_current_level", -1) >= 0
+
+
+def has_saved_tensor_hooks() -> bool:
+    """As under activation checkpointing. False if torch does not say: checkpointing then raises on its own."""
+    return _top_saved_tensor_hooks is not None and _top_saved_tensor_hooks(False) is not None
+
+
+class _EagerStance:
+    """The compiler's stance belongs to the process, so the first thread in sets it and the last one out restores it."""
+
+    def __init__(self) -> None:
+        self._lock, self._users, self._stance = threading.Lock(), 0, ExitStack()
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._users:
+                self._stance.enter_context(torch.compiler.set_stance("force_eager"))
+            self._users += 1
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._users -= 1
+            if not self._users:
+                self._stance.close()
+
+
+_EAGER_STANCE, _NOTHING = _EagerStance(), nullcontext()
+
+
+def compiled_functions_run_eagerly() -> AbstractContextManager[None]:
+    """Sets `torch.compile` aside. Nothing can have been compiled before dynamo is imported, which takes seconds."""
+    return _EAGER_STANCE if "torch._dynamo" in sys.modules else _NOTHING

@@ -13,9 +13,9 @@ from torch import Tensor
 from ._compat.state import PackedField
 from ._compat.steps import plan_steps
 from ._errors import SolveError, warn
-from ._solving.answer import answer
+from ._solving.dispatch import dispatch
 from ._solving.options import check_options
-from ._solving.request import Request
+from ._solving.prepared import Timing
 
 __all__ = ["odeint", "odeint_adjoint"]
 
@@ -151,7 +151,7 @@ def _integrate(
         "auto" if method == "auto" else "dopri5", *_tightest(field, rtols, atols), steps.dt, steps.max_dt,
         steps.max_steps, sensitivity, checkpoints, engine, "raise",
     )._replace(method=steps.method, exact_grid=not steps.method.adaptive)  # fmt: skip
-    solution, error = answer(Request(field, field.y0, t, None, [], None, steps.breakpoints, ()), settings)
+    solution, error = dispatch(field, field.y0, None, Timing(t, None, steps.breakpoints, ()), settings)
     if error is not None and error.reason == "max_steps":
         hint = "Here max_steps is options['max_num_steps'] times the number of intervals in t."
         raise SolveError(f"{error} {hint}", error.reason, error.time)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .._ode.task import FIRST_INPUT, named
-from .._tracing.ledger import next_node
+from .._torch_internals import next_node
 from .outputs import dense_output
 from .stepper import Carry, Round, Stepper, Tensors
 

@@ -17,7 +17,7 @@ from .._eager.system import Segment, TorchSystem
 from .._ode.model import Evaluator, TorchRhs
 from .._ode.steps import mean_slope
 from .._ode.task import Task
-from .._tracing.ledger import next_node
+from .._torch_internals import next_node
 
 _STATE = -1  # the key of y among the numbered inputs
 

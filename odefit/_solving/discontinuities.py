@@ -10,13 +10,12 @@ import torch
 from torch import Tensor
 
 from .._inputs import to_tensor
-from .._tracing.field import Field, make_trace
+from .._tracing.rhs import Rhs
 from .._tracing.switches import SignalCall, Switches, affine_parts, find_switches, is_tabulated
 from .._tracing.trace import Trace, assemble
 from .discontinuity_search import MAX_SWITCHES, Found, search, too_many_switches
 from .output_sampling import condensed, find_bumps, sample_times, typical_state
 from .probing import CHUNK_ELEMENTS, Prober
-from .state import Start
 from .time_grid import EPS64, Array, TimeGrid, Times, join
 
 _CPU = torch.device("cpu")
@@ -52,23 +51,23 @@ class Discontinuities(NamedTuple):
         return [*(each.times for each in self.roots), *self.switches, *self.pulses]
 
 
-def find_discontinuities(start: Start, grid: TimeGrid, adaptive: bool) -> Discontinuities:
+def find_discontinuities(rhs: Rhs, grid: TimeGrid, adaptive: bool) -> Discontinuities:
     """Pulses are looked for only if the steps are `adaptive`, as fixed ones are the user's choice."""
-    field, trace = start.field, start.field.trace
+    trace = rhs.trace
     if trace is None:
-        found, needs_samples = _explore_branches(start, grid, adaptive)
+        found, needs_samples = _explore_branches(rhs, grid, adaptive)
     else:
         switches = find_switches(trace)
-        found, needs_samples = _analyse(field, trace, switches, grid, adaptive), switches.in_time.samples is not None
+        found, needs_samples = _analyse(rhs, trace, switches, grid, adaptive), switches.in_time.samples is not None
     if adaptive and needs_samples and grid.has_inner_outputs:
-        found.pulses.extend(_sample_outputs(start, grid, found.times))
+        found.pulses.extend(_sample_outputs(rhs, grid, found.times))
     return found
 
 
-def _member_inputs(field: Field, trace: Trace, positions: Sequence[int]) -> list[Tensor]:
+def _member_inputs(rhs: Rhs, trace: Trace, positions: Sequence[int], rounded: bool = False) -> list[Tensor]:
     """The inputs at these positions. When one member is solved alone, a `Batched` signal still holds them all."""
-    pairs = [(field.inputs[i], trace.slots[trace.inputs[i]].shape) for i in positions]
-    return [x if field.member is None or x.shape == shape else x[field.member] for x, shape in pairs]
+    pairs = [(rhs.inputs[i] if rounded else rhs.unrounded(i), trace.slots[trace.inputs[i]].shape) for i in positions]
+    return [x if rhs.member is None or x.shape == shape else x[rhs.member] for x, shape in pairs]
 
 
 def _on_host(tensors: Sequence[Tensor]) -> list[Tensor]:
@@ -89,15 +88,13 @@ def _as_times(found: Found, rows: int) -> list[Times]:
     return [Times(table, None, EPS64)]
 
 
-def _analyse(field: Field, trace: Trace, switches: Switches, grid: TimeGrid, adaptive: bool) -> Discontinuities:
-    roots = _solve_for_roots(field, trace, switches, grid) if switches.crossings or switches.signals else []
+def _analyse(rhs: Rhs, trace: Trace, switches: Switches, grid: TimeGrid, adaptive: bool) -> Discontinuities:
+    roots = _solve_for_roots(rhs, trace, switches, grid) if switches.crossings or switches.signals else []
     in_time = switches.in_time
     if in_time.indicators is None or grid.longest == 0 or not (adaptive or in_time.has_switches):
         return Discontinuities(roots, [], [])
-    inputs = _on_host(_member_inputs(field, trace, in_time.indicators.inputs))
-    prober = Prober(
-        in_time.indicators, inputs, field.numbers, torch.zeros(field.shape, dtype=torch.float64, device=_CPU)
-    )
+    inputs = _on_host(_member_inputs(rhs, trace, in_time.indicators.inputs))
+    prober = Prober(in_time.indicators, inputs, rhs.numbers, torch.zeros(rhs.shape, dtype=torch.float64, device=_CPU))
     rows, spans = prober.members, np.sort(join([grid.origin, grid.ends]), axis=1)
     spans = np.broadcast_to(spans, (rows, 2)) if rows > 1 else np.array([[spans.min(), spans.max()]])
     known = join([np.empty((rows, 0)), *(x.times.values[:rows] for x in roots if x.position in in_time.upstream)])
@@ -118,14 +115,14 @@ def _roots(offset: Tensor, slope: Tensor, eps: float, **details: Any) -> Roots:
     return Roots(Times.of(times, eps), (slope * moving).detach().numpy(), offset.detach().numpy(), shape, **details)
 
 
-def _solve_for_roots(field: Field, trace: Trace, switches: Switches, grid: TimeGrid) -> list[Roots]:
+def _solve_for_roots(rhs: Rhs, trace: Trace, switches: Switches, grid: TimeGrid) -> list[Roots]:
     chosen = switches.affine.inputs
-    tensors = _member_inputs(field, trace, chosen)
+    tensors = _member_inputs(rhs, trace, chosen)
     eps = max([EPS64, *(torch.finfo(x.dtype).eps for x in tensors if x.is_floating_point())])
     reach = 2.0 ** math.ceil(math.log2(grid.farthest + 1))  # a power of two, so that dividing by it is exact
 
     def one(*given: Tensor) -> list[Tensor]:
-        return affine_parts(switches, given, field.numbers, reach)
+        return affine_parts(switches, given, rhs.numbers, reach)
 
     axes, tensors = tuple(0 if trace.batched[i] else None for i in chosen), _on_host(tensors)
     results = iter(torch.vmap(one, axes)(*tensors) if 0 in axes else [x[None] for x in one(*tensors)])
@@ -140,29 +137,29 @@ def _solve_for_roots(field: Field, trace: Trace, switches: Switches, grid: TimeG
     return roots
 
 
-def _explore_branches(start: Start, grid: TimeGrid, adaptive: bool) -> tuple[Discontinuities, bool]:
+def _explore_branches(rhs: Rhs, grid: TimeGrid, adaptive: bool) -> tuple[Discontinuities, bool]:
     """For an f without a trace: its discontinuities, and whether it uses time in a way that only samples show.
 
-    A branch that Python takes after one switch may hold more, so f is recorded again after each.
+    A branch that Python takes after one switch may hold more, so f is traced again after each.
     """
     origin, direction, horizon = (float(x[0, 0]) for x in (grid.origin, grid.direction, grid.horizon))
-    margin = _PAST_SWITCH * torch.finfo(start.y0.dtype).eps * (abs(origin) + horizon)
-    field, needs_samples, waiting, seen = start.field, False, list[float](), set[float]()
+    margin = _PAST_SWITCH * torch.finfo(rhs.y0.dtype).eps * (abs(origin) + horizon)
+    needs_samples, waiting, seen = False, list[float](), set[float]()
     structures: dict[Hashable, tuple[Trace, Switches]] = {}
     branches: dict[Hashable, Discontinuities] = {}
     while True:
-        recorder, structure = field.recorder, (*field.recorder.calls, *field.recorder.sources)
+        tracer, structure = rhs.tracer, rhs.tracer.structure
         if structure not in structures:
-            structures[structure] = (trace := make_trace(recorder, None)), find_switches(trace)
-        (trace, switches), field = structures[structure], replace(field, inputs=recorder.inputs)
-        needs_samples |= switches.in_time.samples is not None or recorder.reads_time or recorder.hidden
+            structures[structure] = (trace := tracer.to_trace()), find_switches(trace)
+        (trace, switches), rhs = structures[structure], replace(rhs, inputs=tracer.inputs)
+        needs_samples |= switches.in_time.samples is not None or tracer.reads_time or tracer.missed_work
         values = (
-            x.detach().cpu().double().to_dense().numpy().tobytes() for x in (field.inputs[i] for i in switches.inputs)
+            x.detach().cpu().double().to_dense().numpy().tobytes() for x in (rhs.inputs[i] for i in switches.inputs)
         )
-        key = structure, *values, *(field.numbers[i] for i in switches.numbers)
+        key = structure, *values, *(rhs.numbers[i] for i in switches.numbers)
         if key not in branches:
-            found = branches[key] = _analyse(field, trace, switches, grid, adaptive)
-            if recorder.branches_on_time:
+            found = branches[key] = _analyse(rhs, trace, switches, grid, adaptive)
+            if tracer.branches_on_time:
                 times = join([grid.origin[:, :0], *(x.values for x in found._replace(pulses=[]).times)]).ravel()
                 distances = (times - origin) * direction + margin
                 fresh = set(distances[(distances > 0) & (distances < horizon)].tolist()) - seen
@@ -172,7 +169,7 @@ def _explore_branches(start: Start, grid: TimeGrid, adaptive: bool) -> tuple[Dis
             raise too_many_switches(origin, origin + direction * horizon)
         if not waiting:
             return _merged(list(branches.values())), needs_samples
-        field = start.record_at(origin + direction * waiting.pop(), start.y0)
+        rhs = rhs.retrace(origin + direction * waiting.pop(), rhs.y0)
 
 
 def _merged(branches: list[Discontinuities]) -> Discontinuities:
@@ -186,18 +183,18 @@ def _merged(branches: list[Discontinuities]) -> Discontinuities:
     return Discontinuities([*roots.values()], [*switches.values()], [*pulses.values()])
 
 
-def _sample_outputs(start: Start, grid: TimeGrid, known: list[Times]) -> list[Times]:
+def _sample_outputs(rhs: Rhs, grid: TimeGrid, known: list[Times]) -> list[Times]:
     """Breakpoints for what f shows at the output times, at a state near y0."""
-    field, trace, state = start.field, start.field.trace, typical_state(start.y0)
+    trace, state = rhs.trace, typical_state(rhs.y0)
     times, eps = sample_times(grid.origin, grid.ts.values), torch.finfo(state.dtype).eps
     in_time = None if trace is None else find_switches(trace).in_time
     if trace is None or in_time is None or in_time.samples is None:
-        values, anywhere = _call_at(start, times[0], state)[None], True
+        values, anywhere = _call_at(rhs, times[0], state)[None], True
     else:
         anywhere = in_time.mixed
-        state = state if anywhere else state.new_zeros(field.shape)
-        inputs = _member_inputs(field, trace, in_time.samples.inputs)
-        prober = Prober(in_time.samples, inputs, field.numbers, state, lambda x: condensed(x.nan_to_num(0.0, 0.0, 0.0)))
+        state = state if anywhere else state.new_zeros(rhs.shape)
+        inputs = _member_inputs(rhs, trace, in_time.samples.inputs, rounded=True)
+        prober = Prober(in_time.samples, inputs, rhs.numbers, state, lambda x: condensed(x.nan_to_num(0.0, 0.0, 0.0)))
         members = np.arange(max(prober.members, len(times)))
         chunks = np.array_split(
             members, min(len(members) * times.shape[1] * prober.width // CHUNK_ELEMENTS + 1, len(members))
@@ -210,10 +207,10 @@ def _sample_outputs(start: Start, grid: TimeGrid, known: list[Times]) -> list[Ti
     return _as_times(find_bumps(times, values, eps, breakpoints, anywhere), len(values))
 
 
-def _call_at(start: Start, times: Array, state: Tensor) -> Array:
+def _call_at(rhs: Rhs, times: Array, state: Tensor) -> Array:
     """f at these times, or nothing if it refuses one."""
     try:
-        results = (start.record_at(time, state).recorder.returned for time in times.tolist())
+        results = (rhs.retrace(time, state).tracer.returned for time in times.tolist())
         rows = [condensed(assemble(result, state).detach().reshape(-1).clone()) for result in results]
     except Exception:  # the solution need not pass through this state, so whatever f raises there is no fault
         return np.empty(0)

@@ -17,14 +17,13 @@ from torch import Tensor
 from .._eager.run import EagerRun
 from .._errors import warn
 from .._ode.task import Task
-from .._tracing.field import Field, make_trace
 from .._tracing.indicators import jump_indicators, sides_of
 from .._tracing.operations import describe
+from .._tracing.rhs import Rhs
 from .._tracing.switches import find_switches
 from .._tracing.trace import (
     DYNAMIC,
     GRADIENT,
-    MAX_TRACES,
     STATE,
     T_SLOT,
     Y_SLOT,
@@ -33,10 +32,10 @@ from .._tracing.trace import (
     Trace,
     assemble,
     fill,
+    kept_on_trace,
     operand_slots,
 )
 from . import running
-from .state import Start
 
 _POINTS, _MEMBERS, _CROSSINGS, _BISECTIONS = 1024, 128, 3, 14
 _MOST_ELEMENTS = 2**22
@@ -63,7 +62,7 @@ def _is_switch(trace: Trace, call: Call) -> bool:
     return any(describe(other.function).name == "div" and other.args[1:] == call.outputs for other in trace.calls)
 
 
-@lru_cache(maxsize=MAX_TRACES)
+@kept_on_trace
 def _unknown_switches(trace: Trace) -> list[int]:
     """The positions of the calls that jump at times which the solver does not know."""
     known = find_switches(trace)
@@ -74,23 +73,24 @@ def _unknown_switches(trace: Trace) -> list[int]:
     return [i for i in varying if i not in landed and _is_switch(trace, trace.calls[i])]
 
 
-def _moving_switches(field: Field, trace: Trace) -> list[int]:
+def _moving_switches(rhs: Rhs, trace: Trace) -> list[int]:
     """Those among them whose times the parameters may move."""
-    unknown, depends = _unknown_switches(trace), field.recorder.depends
+    unknown, depends = _unknown_switches(trace), rhs.tracer.depends
     return [i for i in unknown if any(depends[x] & (STATE | GRADIENT) for x in operand_slots(trace.calls[i]))]
 
 
-def warn_of_missed_jumps(start: Start, task: Task, plan: running.Plan) -> None:
-    field = start.field
-    positions = _moving_switches(field, field.trace or make_trace(field.recorder, None))
+def warn_of_missed_jumps(rhs: Rhs, task: Task, plan: running.Plan) -> None:
+    positions = _moving_switches(rhs, rhs.trace or rhs.tracer.to_trace())
     if not positions:
         return
     # The search costs milliseconds, so in a fit it runs on the first few solves and then ever more rarely.
-    verdict = _verdict((field.code, field.trace, tuple(field.numbers), task.output_shape, task.method, plan))
+    verdict = _verdict(
+        (rhs.arguments.function.code, rhs.trace, tuple(rhs.numbers), task.output_shape, task.method, plan)
+    )
     verdict.solves += 1
     if verdict.solves <= 4 or verdict.solves & (verdict.solves - 1) == 0:
         with torch.no_grad():
-            verdict.site = next(_find_jumps(start, task, plan, positions), None)
+            verdict.site = next(_find_jumps(rhs, task, plan, positions), None)
     if verdict.site is not None:
         warn(
             f"f jumps where the solution crosses a switch ({verdict.site}), so the gradient "
@@ -122,8 +122,8 @@ def _paths(task: Task, plan: running.Plan) -> Iterator[tuple[int, Tensor]]:
         yield member, path[path.isfinite().all(dim=1)]
 
 
-def _find_jumps(start: Start, task: Task, plan: running.Plan, positions: list[int]) -> Iterator[Site]:
-    field, budget = start.field, 4 * _CROSSINGS * len(positions)
+def _find_jumps(rhs: Rhs, task: Task, plan: running.Plan, positions: list[int]) -> Iterator[Site]:
+    budget = 4 * _CROSSINGS * len(positions)
     for member, path in _paths(task, plan):
         if budget <= 0:
             return
@@ -131,12 +131,12 @@ def _find_jumps(start: Start, task: Task, plan: running.Plan, positions: list[in
             continue
         rtol, atol = task.tolerances.rtol, task.tolerances.atol
         least = (torch.from_numpy(atol) + rtol * path[:, 1:].abs().amax(0)) * 100 / (path[-1, 0] - path[0, 0]).abs()
-        if field.trace is None:
-            probes = [(partial(_call, start), field.obstacle)]
+        if rhs.trace is None:
+            probes = [(partial(_call, rhs), rhs.tracer.graph_break)]
         else:
-            probes = [(partial(_replay, start, field.trace, member, i), field.site(i)) for i in positions]
+            probes = [(partial(_replay, rhs, rhs.trace, member, i), rhs.site(i)) for i in positions]
         for probe, site in probes:
-            crossings = _crossings(probe, path, field.trace is not None)
+            crossings = _crossings(probe, path, rhs.trace is not None)
             for i in crossings[:_CROSSINGS]:
                 budget -= 1
                 if site and _is_jump(probe, path[i], path[i + 1], least):
@@ -150,22 +150,22 @@ def _crossings(probe: Probe, path: Tensor, at_once: bool) -> list[int]:
     return [i for i, pair in enumerate(pairwise(probe(point)[0] for point in path)) if not torch.equal(*pair)]
 
 
-def _replay(start: Start, trace: Trace, member: int, position: int, point: Tensor) -> tuple[Tensor, Tensor]:
-    field, point = start.field, point.to(start.y0.dtype)
-    inputs = [(x[member] if varies else x).cpu() for x, varies in zip(field.inputs, field.batched, strict=True)]
-    y = point[1:].view(field.shape)
-    given = [*zip(trace.inputs, inputs, strict=True), *zip(trace.numbers, field.numbers, strict=True)]
+def _replay(rhs: Rhs, trace: Trace, member: int, position: int, point: Tensor) -> tuple[Tensor, Tensor]:
+    point = point.to(rhs.y0.dtype)
+    inputs = [(x[member] if varies else x).cpu() for x, varies in zip(rhs.inputs, rhs.batched, strict=True)]
+    y = point[1:].view(rhs.shape)
+    given = [*zip(trace.inputs, inputs, strict=True), *zip(trace.numbers, rhs.numbers, strict=True)]
     values = trace.run([*given, (T_SLOT, point[0]), (Y_SLOT, y)], lift=y)
     return sides_of(trace, trace.calls[position], values), assemble(fill(trace.result, values), y).reshape(-1)
 
 
-def _call(start: Start, point: Tensor) -> tuple[Tensor, Tensor]:
+def _call(rhs: Rhs, point: Tensor) -> tuple[Tensor, Tensor]:
     """For an f without a trace, whose switches may differ from call to call."""
-    y = point[1:].to(start.y0.dtype).to(start.y0.device).view(start.field.shape)
-    field = start.record_at(float(point[0]), y)
-    trace = make_trace(field.recorder, None)
-    sides = [sides_of(trace, trace.calls[i], field.recorder.values) for i in _moving_switches(field, trace)]
-    return torch.cat([point[:0], *sides]), assemble(field.recorder.returned, y).detach().cpu().reshape(-1)
+    y = point[1:].to(rhs.y0.dtype).to(rhs.y0.device).view(rhs.shape)
+    rhs = rhs.retrace(float(point[0]), y)
+    trace = rhs.tracer.to_trace()
+    sides = [sides_of(trace, trace.calls[i], rhs.tracer.values) for i in _moving_switches(rhs, trace)]
+    return torch.cat([point[:0], *sides]), assemble(rhs.tracer.returned, y).detach().cpu().reshape(-1)
 
 
 def _is_jump(probe: Probe, before: Tensor, after: Tensor, least: Tensor) -> bool:

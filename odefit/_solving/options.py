@@ -4,7 +4,6 @@ import math
 import numbers
 from collections.abc import Collection
 from contextvars import ContextVar
-from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,10 +18,11 @@ ENGINES = ("auto", "native", "torch")
 # Below 1, every solve in the context aims at an error smaller by this factor. Analyses use it to test a loss.
 TIGHTENING: ContextVar[float] = ContextVar("tightening", default=1.0)
 _METHOD_NAMES = ("auto", *METHODS)
-_IMMUTABLE = frozenset({str, float, int, type(None)})
 
 
 class Options(NamedTuple):
+    """Hashable, since all of them are part of a prepared solve's key."""
+
     method: Method
     switches: bool  # whether the stiff method may take over
     rtol: float | None
@@ -35,6 +35,7 @@ class Options(NamedTuple):
     engine: str
     raises: bool
     tightening: float
+    cache: bool
     exact_grid: bool = False  # whether the steps land on nothing but the given breakpoints, as torchdiffeq's do
 
 
@@ -74,16 +75,11 @@ def _absolute(atol: Any) -> Any:
 
 def check_options(
     method: Any, rtol: Any, atol: Any, dt: Any, max_dt: Any, max_steps: Any, sensitivity: Any, checkpoints: Any,
-    engine: Any, on_failure: Any,
+    engine: Any, on_failure: Any, cache: Any = True,
 ) -> Options:  # fmt: skip
-    given = method, rtol, atol, dt, max_dt, max_steps, sensitivity, checkpoints, engine, on_failure, TIGHTENING.get()
-    return (_remembered_options if _IMMUTABLE.issuperset(map(type, given)) else _options)(*given)
-
-
-def _options(
-    method: Any, rtol: Any, atol: Any, dt: Any, max_dt: Any, max_steps: Any, sensitivity: Any, checkpoints: Any,
-    engine: Any, on_failure: Any, tightening: float,
-) -> Options:  # fmt: skip
+    if not isinstance(cache, bool):
+        raise TypeError(f"cache must be True or False, got {cache!r:.80}.")
+    tightening = TIGHTENING.get()
     name = _choice("method", method, _METHOD_NAMES)
     chosen = METHODS.get(name, TSIT5)
     if dt is None and not chosen.adaptive:
@@ -111,19 +107,6 @@ def _options(
     rtol = None if rtol is None else check_number("rtol", rtol, "Leave it out for the default.", zero=True)
     atol = None if atol is None else _absolute(atol)
     return Options(
-        chosen,
-        name == "auto",
-        rtol,
-        atol,
-        step,
-        largest,
-        max_steps,
-        sensitivity,
-        checkpoints,
-        engine,
-        raises,
-        tightening,
-    )
-
-
-_remembered_options = lru_cache(maxsize=64, typed=True)(_options)
+        chosen, name == "auto", rtol, atol, step, largest, max_steps, sensitivity, checkpoints, engine, raises,
+        tightening, cache,
+    )  # fmt: skip

@@ -12,20 +12,19 @@ from torch import Tensor
 from .._inputs import Dose, to_tensor
 from .._ode.schedule import Schedule
 from .._signal import pieces
-from .._tracing.field import Field
+from .._tracing.rhs import Rhs
 from .._tracing.switches import find_switches, rewritten
 from .._tracing.trace import Trace
 from .discontinuities import Discontinuities, Roots, SignalSamples, find_discontinuities
 from .doses import doses_before_start, impulses_and_infusions, read_dose
 from .options import Options
-from .state import Start
 from .time_grid import Breakpoints, TimeGrid, make_schedule, place_breakpoints, read_rows, time_windows
 
 MAX_ENTRIES = 2**28  # in one array of a schedule: 2 GB in float64
 
 
 class Scheduled(NamedTuple):
-    field: Field  # rewritten to read its switches and signals from the schedule, with inputs added at the end
+    rhs: Rhs  # rewritten to read its switches and signals from the schedule, with inputs added at the end
     schedule: Schedule
     warnings: list[str]
 
@@ -33,8 +32,8 @@ class Scheduled(NamedTuple):
 class Dependencies(NamedTuple):
     """The values, besides the arguments that hold times and doses, that a traced f's schedule is made from."""
 
-    inputs: list[int]  # positions in `Field.inputs`
-    numbers: list[int]  # positions in `Field.numbers`
+    inputs: list[int]  # positions in `Rhs.inputs`
+    numbers: list[int]  # positions in `Rhs.numbers`
     y0: bool
 
 
@@ -47,41 +46,37 @@ def schedule_dependencies(trace: Trace, grid: TimeGrid) -> Dependencies:
     return Dependencies(inputs, numbers, switches.in_time.mixed)
 
 
-def build_schedule(
-    start: Start, grid: TimeGrid, breakpoints: object, doses: Sequence[Dose], options: Options
-) -> Scheduled:
-    field, y0 = start.field, start.y0
+def build_schedule(rhs: Rhs, grid: TimeGrid, breakpoints: object, doses: Sequence[Dose], options: Options) -> Scheduled:
+    y0 = rhs.y0
     found = (
-        Discontinuities([], [], [])
-        if options.exact_grid
-        else find_discontinuities(start, grid, options.method.adaptive)
+        Discontinuities([], [], []) if options.exact_grid else find_discontinuities(rhs, grid, options.method.adaptive)
     )
     declared = [] if type(breakpoints) is tuple and not breakpoints else [read_rows(breakpoints, "breakpoints")]
     if not (any(found) or declared or doses):
-        return Scheduled(field, grid.plain_schedule, [])
+        return Scheduled(rhs, grid.plain_schedule, [])
     if doses and (grid.direction < 0).any():
         raise ValueError("doses need time to run forward, but ts descends. Put the input into f, or reverse ts.")
-    regimens = [read_dose(dose, f"doses[{i}]", field.shape) for i, dose in enumerate(doses)]
+    regimens = [read_dose(dose, f"doses[{i}]", rhs.shape) for i, dose in enumerate(doses)]
     given = [times for regimen in regimens for times in regimen.times] + declared
     times = given + found.times
     rows = max(len(grid.outputs), *(len(each.values) for each in times), *(len(x.amounts) for x in regimens))
     _check_size(rows, sum(each.values.shape[1] for each in times), 1)
     placed = place_breakpoints(grid, times)
-    _check_size(rows, placed.segments, field.shape.numel() if doses else 1)
+    _check_size(rows, placed.segments, rhs.shape.numel() if doses else 1)
 
     arrays = {}
     if not options.exact_grid:
         arrays["earliest"], arrays["latest"] = time_windows(grid, times, placed, torch.finfo(y0.dtype).eps)
     if doses:
         tables = zip(
-            ("impulses", "infusions"), impulses_and_infusions(regimens, placed, field.shape.numel()), strict=True
+            ("impulses", "infusions"), impulses_and_infusions(regimens, placed, rhs.shape.numel()), strict=True
         )
         arrays |= {name: to_tensor(x, "doses", y0.dtype, y0.device) for name, x in tables if x is not None}
-    if field.trace and any(each.decides or each.signal for each in found.roots):
+    if rhs.trace and any(each.decides or each.signal for each in found.roots):
         first = sum(each.values.shape[1] for each in given)
-        field, arrays["piecewise"] = _tabulate(start, field.trace, grid, found.roots, placed, first)
+        rhs, arrays["piecewise"] = _tabulate(rhs, rhs.trace, grid, found.roots, placed, first)
     warnings = doses_before_start(doses, grid.origin, grid.ts.eps) if grid.t0 is None else []
-    return Scheduled(field, replace(make_schedule(grid, times, placed), **arrays), warnings)
+    return Scheduled(rhs, replace(make_schedule(grid, times, placed), **arrays), warnings)
 
 
 def _check_size(rows: int, count: int, width: int) -> None:
@@ -93,13 +88,13 @@ def _check_size(rows: int, count: int, width: int) -> None:
 
 
 def _tabulate(
-    start: Start, trace: Trace, grid: TimeGrid, roots: list[Roots], placed: Breakpoints, column: int
-) -> tuple[Field, Tensor]:
+    rhs: Rhs, trace: Trace, grid: TimeGrid, roots: list[Roots], placed: Breakpoints, column: int
+) -> tuple[Rhs, Tensor]:
     """f with its comparisons and signals answered by segment, and the input that it then reads: see `rewritten`.
 
     The times of the roots begin at `column` of `placed`.
     """
-    field, dtype, device = start.field, start.y0.dtype, start.y0.device
+    dtype, device = rhs.y0.dtype, rhs.y0.device
     batched = len(placed.ranks) > 1
     parts = [torch.arange(placed.segments, dtype=torch.float64, device="cpu").view(1, -1, 1)]
     added: dict[int, list[Tensor]] = {}  # by position on the trace, the inputs that the rewritten call gains
@@ -119,8 +114,8 @@ def _tabulate(
     rows = max(map(len, parts))
     piecewise = to_tensor(torch.cat([x.expand(rows, -1, -1) for x in parts], dim=2), "f", dtype, device)
     trace = rewritten(trace, piecewise.shape[2], batched)
-    inputs = [*field.inputs, *(x for position in sorted(added) for x in added[position])]
-    return replace(field, trace=trace, inputs=inputs, batched=trace.batched), piecewise
+    inputs = [*rhs.inputs, *(x for position in sorted(added) for x in added[position])]
+    return replace(rhs, trace=trace, inputs=inputs, batched=trace.batched), piecewise
 
 
 def _signal_pieces(

@@ -1,19 +1,35 @@
 """The entry point."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from functools import wraps
+from typing import Any, ParamSpec, TypeVar
 
 import torch
 
 from .._inputs import Dose
-from .answer import answer
+from .._torch_internals import in_forward_ad, in_func_transform
+from .dispatch import dispatch
 from .doses import as_doses
 from .options import check_options
-from .request import Request
+from .prepared import Timing
 from .solution import Solution
-from .state import flatten
+
+P = ParamSpec("P")
+T = TypeVar("T")
 
 
+def outside_torch_compile(function: Callable[P, T]) -> Callable[P, T]:
+    """The solver does its own compiling. `torch.compiler.disable` as a decorator would import dynamo with odefit."""
+
+    @wraps(function)
+    def call(*args: P.args, **kwargs: P.kwargs) -> T:
+        chosen: Callable[P, T] = torch.compiler.disable(function) if torch.compiler.is_compiling() else function
+        return chosen(*args, **kwargs)
+
+    return call
+
+
+@outside_torch_compile
 def solve(
     f: Callable[..., Any],
     y0: Any,
@@ -33,6 +49,7 @@ def solve(
     checkpoints: int | None = None,
     engine: str = "auto",
     on_failure: str = "raise",
+    cache: bool = True,
 ) -> Solution:
     """Solve dy/dt = f(t, y, params), differentiably.
 
@@ -61,6 +78,7 @@ def solve(
         checkpoints: Roughly how many states the adjoint may store. It recomputes the others.
         engine: `"native"` (compiled for the CPU), `"torch"` (any device and any `f`) or `"auto"`.
         on_failure: `"raise"`, or `"nan"` to fill `ys` with NaN from the failure on and set `ok` to False.
+        cache: False traces `f` and prepares the solve afresh, with the same result. Compiled kernels are still reused.
 
     Raises:
         SolveError: The solution blows up, `f` returns NaN, or the steps run out.
@@ -71,19 +89,17 @@ def solve(
         >>> round(torch.autograd.grad(ys[-1, 0], k)[0].item(), 4)
         -0.7358
     """
-    if torch.compiler.is_compiling():  # the solver does its own compiling, and is no use to trace
-        arguments = dict(locals())
-        untraced: Solution = torch.compiler.disable(solve)(**arguments)
-        return untraced
-    options = check_options(method, rtol, atol, dt, max_dt, max_steps, sensitivity, checkpoints, engine, on_failure)
-    if torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0:
+    return _solve(**locals())
+
+
+def _solve(f: Any, y0: Any, ts: Any, params: Any, t0: Any, breakpoints: Any, doses: Any, **settings: Any) -> Solution:
+    options = check_options(**settings)
+    if in_func_transform() or in_forward_ad():
         raise RuntimeError(
             "solve does not run under torch.func transforms or forward_ad. In place of vmap use odefit.Batched; for "
             "derivatives use torch.autograd.grad or torch.autograd.functional."
         )
-    leaves: list[tuple[str, Any]] = []
-    build = None if params is None else flatten(params, "params", leaves)
-    solution, error = answer(Request(f, y0, ts, t0, leaves, build, breakpoints, as_doses(doses)), options)
+    solution, error = dispatch(f, y0, params, Timing(ts, t0, breakpoints, as_doses(doses)), options)
     if error is not None and options.raises:
         raise error
     return solution

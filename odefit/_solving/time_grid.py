@@ -1,10 +1,8 @@
 """Reads the output times, and lays out the times of a solve as distances from t0."""
 
-import ctypes
-from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,8 +16,6 @@ from .._ode.schedule import Schedule
 
 Array = NDArray[np.float64]
 _CPU = torch.device("cpu")
-_DTYPES = {torch.float64: np.float64, torch.float32: np.float32, torch.int64: np.int64}
-MAX_REMEMBERED = 4096
 _ULPS = 3  # times this close, in their own dtype, coincide
 _MARGIN_AT_ZERO = 1e-30  # tiny, but a normal number in float32
 _EPS32, EPS64 = 2.0**-23, 2.0**-52
@@ -135,37 +131,6 @@ class TimeGrid:
 
 
 def read_time_grid(ts: Any, t0: Any) -> TimeGrid:
-    return remembered_time_grid(ts, t0) or _read_time_grid(ts, t0)
-
-
-def remembered_time_grid(ts: Any, t0: Any) -> TimeGrid | None:
-    """A fit gives the same times to thousands of solves, so short, plain ones are remembered by value."""
-    plain = _as_bytes(ts) if t0 is None or type(t0) in (float, int) else None
-    return plain and _time_grid_from_bytes(*plain, t0)
-
-
-def _as_bytes(ts: Any) -> tuple[bytes, Any] | None:
-    """The content and the NumPy dtype of a short vector of times that needs no gradient."""
-    kind = type(ts)
-    if kind is Tensor:
-        plain = ts.is_cpu and ts.layout is torch.strided and not ts.requires_grad and not ts.is_neg()
-        if plain and ts.dtype in _DTYPES and ts.ndim == 1 and 0 < ts.numel() <= MAX_REMEMBERED:
-            ts = ts.contiguous()
-            return ctypes.string_at(ts.data_ptr(), ts.nbytes), _DTYPES[ts.dtype]
-    elif kind is np.ndarray:
-        if ts.ndim == 1 and ts.dtype.kind in "fi" and len(ts) <= MAX_REMEMBERED:
-            return ts.tobytes(), ts.dtype
-    elif kind in (list, tuple, range) and len(ts) <= MAX_REMEMBERED and {float, int}.issuperset(map(type, ts)):
-        return array("d", ts).tobytes(), np.float64
-    return None
-
-
-@lru_cache(maxsize=64)
-def _time_grid_from_bytes(ts: bytes, dtype: Any, t0: float | None) -> TimeGrid:
-    return replace(_read_time_grid(np.frombuffer(ts, dtype), t0), remembered=True)
-
-
-def _read_time_grid(ts: Any, t0: Any) -> TimeGrid:
     times, start = read_rows(ts, "ts", scalar=False), None if t0 is None else read_rows(t0, "t0", scalar=True)
     if times.values.size == 0:
         raise ValueError("ts is empty. Give at least one output time.")

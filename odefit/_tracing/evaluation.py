@@ -1,8 +1,7 @@
-"""Evaluates a field in torch: by replaying its trace where it has one, and otherwise by calling f under watch."""
+"""Evaluates f in torch: by replaying its trace where it has one, and otherwise by calling it under a tracer."""
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,13 +9,14 @@ from torch import Tensor
 from .._inputs import tensors_in
 from .._ode.model import USE_BACKPROP, Evaluator, TorchRhs, Usage
 from .._randomness import RandomState
-from .._tracing.field import Field, check_result, needed_flags, origins, refuse_cuts, watch
-from .._tracing.recorder import Recorder
-from .._tracing.replay import replay_of
-from .._tracing.trace import GRADIENT, STATE, TIME, Trace, assemble
+from .checks import Read, needed_flags, refuse_gradient_breaks
+from .replay import replay_of
+from .rhs import Rhs, reached_leaves
+from .trace import GRADIENT, STATE, TIME, Trace, assemble
+from .tracer import Tracer
 
 # Beyond this many elements in a tensor, a replay saves nothing, and f itself frees its temporaries sooner.
-_MOST_REPLAYED_ELEMENTS = 4096
+_MAX_REPLAYED_ELEMENTS = 4096
 
 
 def _flattened(f: Callable[..., Tensor], shape: torch.Size) -> Callable[..., Tensor]:
@@ -24,18 +24,17 @@ def _flattened(f: Callable[..., Tensor], shape: torch.Size) -> Callable[..., Ten
 
 
 class Replayed(Evaluator):
-    def __init__(self, field: Field, trace: Trace, ensemble: bool) -> None:
-        self.field, self._trace, self._ensemble = field, trace, ensemble
+    def __init__(self, rhs: Rhs, trace: Trace, ensemble: bool) -> None:
+        self.rhs, self._trace, self._ensemble = rhs, trace, ensemble
         self._callable = not ensemble and not trace.altered  # whether f itself may stand in for its trace
 
     def bind(self, inputs: Sequence[Tensor], batched: Sequence[bool], row: Tensor | None) -> tuple[TorchRhs, bool]:
-        field, replay, many = self.field, replay_of(self._trace, tuple(batched)), self._ensemble
-        is_large = replay.widest > _MOST_REPLAYED_ELEMENTS
-        if is_large and self._callable and all(a is b for a, b in zip(inputs, field.inputs, strict=True)):
-            return _flattened(
-                lambda t, y: assemble(field.model(t, y, inputs[: field.parameters]), y), field.shape
-            ), True
-        f = _flattened(replay.bind(inputs, field.numbers, many), field.shape)
+        rhs, replay, many = self.rhs, replay_of(self._trace, tuple(batched)), self._ensemble
+        is_large = replay.widest > _MAX_REPLAYED_ELEMENTS
+        if is_large and self._callable and all(a is b for a, b in zip(inputs, rhs.inputs, strict=True)):
+            parameters = inputs[: len(rhs.arguments.parameters)]
+            return _flattened(lambda t, y: assemble(rhs.arguments.function(t, y, parameters), y), rhs.shape), True
+        f = _flattened(replay.bind(inputs, rhs.numbers, many), rhs.shape)
         others = [None if self._trace.row is None else row, *(x for x, own in zip(inputs, batched, strict=True) if own)]
         if not many:
             return lambda t, y: f(t, y, *others), replay.uses_time
@@ -53,77 +52,84 @@ class Replayed(Evaluator):
             self._callable = before
 
 
-class Watched(Evaluator):
-    """Every call is recorded, since a branch that is taken later may capture other tensors or cut the gradient."""
+class Called(Evaluator):
+    """Every call is traced, since a branch that is taken later may capture other tensors or cut the gradient."""
 
-    def __init__(self, field: Field, usage: Usage) -> None:
-        self.field, self._usage = field, usage
-        self._known = {id(x) for x in self.field.inputs}
-        self._generators = self.field.recorder.generators
+    def __init__(self, rhs: Rhs, usage: Usage) -> None:
+        self.rhs, self._usage = rhs, usage
+        self._known = {id(x) for x in self.rhs.inputs}
+        self._generators = self.rhs.tracer.generators
         self.grad_mode = torch.is_grad_enabled()
         self._repeating = False
         self._state: RandomState | None = None
         self._used: set[int] = set()
-        self._reading_calls: dict[Any, int] = {}
-        self._learn(self.field.recorder)
+        self._tested: set[int] = set()
+        self._parameters = len(rhs.arguments.parameters)
+        self._learn(self.rhs.tracer)
 
-    def _learn(self, recorder: Recorder) -> None:
-        for depends in (recorder.detached, *(depends for depends, _ in (*recorder.reads, *recorder.cuts))):
+    def _learn(self, tracer: Tracer) -> None:
+        for depends in (tracer.detached, *(read.depends for read in (*tracer.reads, *tracer.gradient_breaks))):
             self.hides_time |= bool(depends & TIME)
             self.hides_state |= bool(depends & STATE)
-        self._generators += [g for g in recorder.generators if g not in self._generators]
+        self._generators += [g for g in tracer.generators if g not in self._generators]
 
-    def _call(self, t: Tensor, y: Tensor, inputs: Sequence[Tensor], **options: Any) -> tuple[Recorder, Tensor]:
-        field = self.field
-        stand_ins = {id(old): new for old, new in zip(field.inputs, inputs, strict=False) if new is not old}
-        leaves = [(x, False) for x in inputs[: field.parameters]]
+    def _call(self, tracer: Tracer, t: Tensor, y: Tensor, inputs: Sequence[Tensor]) -> Tensor:
+        rhs, count = self.rhs, self._parameters
+        tracer.stand_ins = {id(old): new for old, new in zip(rhs.inputs, inputs, strict=False) if new is not old}
+        tracer.member = rhs.member
         tracked = y.requires_grad and torch.is_grad_enabled()
         with torch.set_grad_enabled(not torch.is_inference_mode_enabled()):
             y = y if tracked else y.detach().requires_grad_(torch.is_grad_enabled())
-            recorder, result = watch(field.model, t, y, leaves, stand_ins=stand_ins, member=field.member, **options)
-            check_result(result, field.shape)
-            recorder.result(result)
-            result = assemble(recorder.substitute(result), y)
-            return recorder, result.clone() if recorder.overwritten else result  # f may return a buffer that it reuses
+            tracer.call(rhs.arguments.function, t, y, inputs[:count], [False] * count)
+            result = assemble(tracer.substitute(tracer.returned), y)
+            return result.clone() if tracer.overwritten else result  # f may return a buffer that it reuses
 
     def bind(self, inputs: Sequence[Tensor], batched: Sequence[bool], row: Tensor | None) -> tuple[TorchRhs, bool]:
-        return _flattened(lambda t, y: self._evaluate(t, y, row, inputs), self.field.shape), True
+        return _flattened(lambda t, y: self._evaluate(t, y, row, inputs), self.rhs.shape), True
 
     def _evaluate(self, t: Tensor, y: Tensor, row: Tensor | None, inputs: Sequence[Tensor]) -> Tensor:
-        field = self.field
-        recorder, result = self._call(t, y, inputs, undoes=self._repeating)
-        captured = [x for x in recorder.inputs[field.parameters :] if x.requires_grad]
-        self._used.update(id(x) for x in captured if not any(x is p for p in field.inputs[: field.parameters]))
+        rhs, tracer = self.rhs, Tracer()
+        tracer.undoes = self._repeating
+        result = self._call(tracer, t, y, inputs)
+        captured = [x for x in tracer.inputs[self._parameters :] if x.requires_grad]
+        self._used.update(id(x) for x in captured if not any(x is p for p in rhs.inputs[: self._parameters]))
         if not self._repeating:
-            self._learn(recorder)
+            self._learn(tracer)
             for tensor in captured:
                 if id(tensor) not in self._known:
                     self._known.add(id(tensor))
-                    field.inputs.append(tensor)
-                    field.batched += (False,)
-            if self.grad_mode and (recorder.cuts or recorder.reads):
-                self._check_gradient(recorder, t, y, inputs)
-        tracked = y.requires_grad or t.requires_grad or any(x.requires_grad for x in (*field.inputs, *tensors_in(row)))
+                    rhs.inputs.append(tensor)
+                    rhs.batched += (False,)
+            if self.grad_mode and (tracer.gradient_breaks or tracer.reads):
+                self._check_gradient(tracer, t, y, inputs)
+        tracked = y.requires_grad or t.requires_grad or any(x.requires_grad for x in (*rhs.inputs, *tensors_in(row)))
         return result if tracked and torch.is_grad_enabled() else result.detach()
 
-    def _check_gradient(self, recorder: Recorder, t: Tensor, y: Tensor, inputs: Sequence[Tensor]) -> None:
-        wanted = self._usage.differentiated or any(x.requires_grad for x in self.field.inputs)
+    def _check_gradient(self, tracer: Tracer, t: Tensor, y: Tensor, inputs: Sequence[Tensor]) -> None:
+        wanted = self._usage.differentiated or any(x.requires_grad for x in self.rhs.inputs)
         needed = needed_flags(wanted, self._usage.timed)
-        refuse_cuts(recorder.cuts, needed)
-        # A value that f reads may only steer a branch or go to a log. If nudging it moves the result, it cuts the
-        # gradient. That test takes four calls, so each place is tested on its 1st, 2nd, 4th, ... visit.
-        sites = tuple(dict.fromkeys(site for depends, site in recorder.reads if depends & needed))
-        count = self._reading_calls[sites] = self._reading_calls.get(sites, 0) + 1
-        if not sites or count & (count - 1):
+        refuse_gradient_breaks(tracer.gradient_breaks, needed)
+        # A value that f reads may only steer a branch or go to a log. If nudging it moves the result, it breaks the
+        # gradient. It can only come back as a number or a constant, so calls that agree in those need one test.
+        sites = [read.site for read in tracer.reads if read.depends & needed]
+        if not sites:
             return
+        constants = [x for x in tracer.inputs[self._parameters :] if not x.requires_grad and x.layout is torch.strided]
+        values = repr(tracer.numbers), *(tuple(x.flatten().tolist()) for x in constants)
+        call = hash((*sites, tracer.structure, values))
+        if call in self._tested and not tracer.missed_values:
+            return
+        self._tested.add(call)
         size, state = torch.finfo(y.dtype).eps ** 0.5, RandomState(y.device, self._generators)
         for nudge in (size, -size):
             results = []
             for multiple in (1, 2):
+                nudging = Tracer()
+                nudging.nudge, nudging.nudged = multiple * nudge, needed
                 with state.revisited(), contextlib.suppress(ValueError):  # a nudge may leave the domain of math.sqrt
-                    results.append(self._call(t, y, inputs, nudge=multiple * nudge, nudged=needed)[1].nan_to_num())
+                    results.append(self._call(nudging, t, y, inputs).nan_to_num())
             if len(results) == 2 and not torch.equal(*results):
-                refuse_cuts([(GRADIENT, sites[0])], needed)
+                refuse_gradient_breaks([Read(GRADIENT, sites[0])], needed)
 
     @contextlib.contextmanager
     def again(self, random: RandomState | None = None) -> Iterator[None]:
@@ -145,8 +151,8 @@ class Watched(Evaluator):
         return used
 
     def bypassed(self, results: Sequence[Tensor], first_node: int) -> list[tuple[int, Tensor]]:
-        reached, older = origins(results, first_node)
-        places = {id(x): i for i, x in enumerate(self.field.inputs)}
+        reached, older = reached_leaves(results, first_node)
+        places = {id(x): i for i, x in enumerate(self.rhs.inputs)}
         if older or any(isinstance(x, torch.nn.Parameter) and id(x) not in places for x in reached):
             raise RuntimeError(
                 "f hands a captured tensor to a custom autograd.Function or to TorchScript, where this sensitivity "

@@ -2,64 +2,66 @@
 
 import math
 from collections.abc import Sequence
-from functools import lru_cache
 from typing import NamedTuple
 
 from torch import Tensor
 
 from .._ode.model import Evaluator, Graph, Model, TorchCost, Usage
-from .evaluation import Replayed, Watched
-from .field import Field, make_trace
+from .evaluation import Called, Replayed
 from .lowering import Unsupported, lower
 from .operations import CASTS, COMPILED, LIKE, Kind, describe
 from .replay import replay_of
-from .trace import MAX_TRACES, STATE, Call, Trace
+from .rhs import Rhs
+from .trace import STATE, Call, Trace, kept_on_trace
 
-MOST_CALLS = 20_000  # each takes about a millisecond to compile
-_MOST_ELEMENTS = 2**22  # in one tensor; lowering mirrors each
+MAX_CALLS = 20_000  # each takes about a millisecond to compile
+_MAX_ELEMENTS = 2**22  # in one tensor; lowering mirrors each
 _MAPPED = CASTS | COMPILED | LIKE
 _ROOTS_AND_LOGS = frozenset({"sqrt", "rsqrt", "pow", "log", "log2", "log10", "xlogy"})
 
 
 class TracedModel(Model):
-    def __init__(self, field: Field) -> None:
-        self.field, self.opaque = field, field.trace is None
-        self.shape, self.inputs, self.numbers = field.shape, field.inputs, field.numbers
+    def __init__(self, rhs: Rhs) -> None:
+        self.rhs, self.opaque = rhs, rhs.trace is None
+        self.shape, self.inputs, self.numbers = rhs.shape, rhs.inputs, rhs.numbers
 
     @property
     def batched(self) -> tuple[bool, ...]:  # type: ignore[override]
-        return self.field.batched  # an opaque f may add to them
+        return self.rhs.batched  # an opaque f may add to them
 
     @property
     def names(self) -> Sequence[str]:
-        return [f"input {i}" for i in range(len(self.inputs))]
+        parameters = self.rhs.arguments.function.names
+        captured = len(self.inputs if self.opaque else self.rhs.tracer.input_slots) - len(parameters)
+        switches = len(self.inputs) - len(parameters) - captured  # rewriting the trace adds these
+        return [*parameters, *(f"captured {i}" for i in range(captured)), *(f"switch {i}" for i in range(switches))]
 
     @property
     def graph(self) -> Graph | None:
-        return None if self.field.trace is None else analyse(self.field.trace).graph
+        return None if self.rhs.trace is None else analyse(self.rhs.trace).graph
 
     def evaluator(self, usage: Usage) -> Evaluator:
-        field = self.field
-        return Watched(field, usage) if field.trace is None else Replayed(field, field.trace, usage.ensemble)
+        rhs = self.rhs
+        return Called(rhs, usage) if rhs.trace is None else Replayed(rhs, rhs.trace, usage.ensemble)
 
     def select(self, members: Tensor) -> "TracedModel":
-        return TracedModel(self.field.select(members))
+        return TracedModel(self.rhs.select(members))
 
     def rounding(self) -> float:
-        return (self.field.trace or make_trace(self.field.recorder, None)).rounding()
+        return (self.rhs.trace or self.rhs.tracer.to_trace()).rounding()
 
     def vmap_cost(self) -> TorchCost | None:
-        trace = self.field.trace
+        trace = self.rhs.trace
         if trace is None or not all(map(_maps, trace.calls)):
             return None
         return TorchCost(len(trace.calls), replay_of(trace, self.batched).widest)
 
     def has_roots(self) -> bool:
-        recorder = self.field.recorder
+        tracer = self.rhs.tracer
         return any(
             describe(call.function).name in _ROOTS_AND_LOGS
-            and any(type(x) is int and recorder.depends[x] & STATE for x in call.args)
-            for call in map(Call._make, recorder.calls)
+            and any(type(x) is int and tracer.depends[x] & STATE for x in call.args)
+            for call in tracer.calls
         )
 
 
@@ -78,7 +80,7 @@ class Size(NamedTuple):
     largest: int
 
 
-@lru_cache(maxsize=MAX_TRACES)
+@kept_on_trace
 def measure(trace: Trace) -> Size:
     sizes = [math.prod(slot.shape) for slot in trace.slots]
     return Size(sum(sizes), max(sizes))
@@ -86,10 +88,10 @@ def measure(trace: Trace) -> Size:
 
 def beyond_reach(trace: Trace) -> str | None:
     """Why a trace is too large to compile."""
-    if len(trace.calls) > MOST_CALLS:
-        return f"f makes {len(trace.calls)} torch calls, and the limit is {MOST_CALLS}"
-    if (largest := measure(trace).largest) > _MOST_ELEMENTS:
-        return f"f uses a tensor of {largest} elements, and the limit is {_MOST_ELEMENTS}"
+    if len(trace.calls) > MAX_CALLS:
+        return f"f makes {len(trace.calls)} torch calls, and the limit is {MAX_CALLS}"
+    if (largest := measure(trace).largest) > _MAX_ELEMENTS:
+        return f"f uses a tensor of {largest} elements, and the limit is {_MAX_ELEMENTS}"
     return None
 
 
@@ -98,7 +100,7 @@ class Analysis(NamedTuple):
     unsupported: int = 0  # the position of the call that could not be lowered
 
 
-@lru_cache(maxsize=MAX_TRACES)
+@kept_on_trace
 def analyse(trace: Trace) -> Analysis:
     try:
         return Analysis(lower(trace))

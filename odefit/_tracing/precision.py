@@ -2,20 +2,19 @@
 
 A kernel receives every input and Python number in the state's dtype, and computes with integers in float64. That is
 exact for the integers of nearly any model, and costs a float32 model's float64 constants no more than a rounding.
-The exceptions depend on the values, so each recording that could hold one is checked.
+The exceptions depend on the values, so each traced call that could hold one is checked.
 """
 
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import lru_cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from .operations import CASTS, LIKE, Kind, describe, names
-from .trace import DYNAMIC, LITERAL, MAX_TRACES, T_SLOT, Y_SLOT, Call, Trace, operand_slots
+from .trace import DYNAMIC, LITERAL, T_SLOT, Y_SLOT, Call, Trace, kept_on_trace, operand_slots
 
 _EXACT_INTEGERS = 2.0**53  # in float64
 _ANY_INT64 = 2.0**63
@@ -38,7 +37,7 @@ def checked(trace: Trace, values: Sequence[Any], inputs: Sequence[Tensor]) -> Tr
     return trace if position is None else _marked(trace, position)
 
 
-@lru_cache(maxsize=MAX_TRACES)
+@kept_on_trace
 def _marked(trace: Trace, position: int) -> Trace:
     return replace(trace, inexact=position)
 
@@ -51,7 +50,7 @@ def _results(call: Call) -> Sequence[int]:
     return call.outputs or operand_slots(call)[:1]
 
 
-@lru_cache(maxsize=MAX_TRACES)
+@kept_on_trace
 def _has_integer_arithmetic(trace: Trace) -> bool:
     for call in trace.calls:
         results, operands = ([trace.slots[x].dtype for x in slots] for slots in (_results(call), operand_slots(call)))
@@ -61,7 +60,7 @@ def _has_integer_arithmetic(trace: Trace) -> bool:
     return False
 
 
-@lru_cache(maxsize=MAX_TRACES)
+@kept_on_trace
 def _has_wider_constants(trace: Trace) -> bool:
     wider = {i for i, slot in enumerate(trace.slots) if slot.dtype == torch.float64 and not slot.depends & DYNAMIC}
     return trace.slots[Y_SLOT].dtype == torch.float32 and any(

@@ -1,7 +1,6 @@
 """A trace, prepared for being run thousands of times on small tensors, where Python's share of each call counts."""
 
 from collections.abc import Callable, Sequence
-from functools import lru_cache
 from operator import itemgetter
 from typing import Any
 
@@ -10,7 +9,6 @@ from torch import Tensor
 
 from .trace import (
     LITERAL,
-    MAX_TRACES,
     SEQUENCE,
     STATE,
     T_SLOT,
@@ -21,6 +19,7 @@ from .trace import (
     assemble,
     fill,
     guard,
+    kept_on_trace,
     operand_slots,
     slots_in,
 )
@@ -127,6 +126,6 @@ class Replay:
         return lambda values: assemble(fill(result, values), values[Y_SLOT])
 
 
-@lru_cache(maxsize=MAX_TRACES)
+@kept_on_trace
 def replay_of(trace: Trace, batched: tuple[bool, ...]) -> Replay:
     return Replay(trace, batched)

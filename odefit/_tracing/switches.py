@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import lru_cache
 from typing import NamedTuple
 
 import torch
@@ -13,7 +12,7 @@ from .._signal import TERMS
 from .indicators import ZERO
 from .operations import COMPARISONS, Kind, describe, names
 from .time_dependence import Probe, TimeDependence, make_probe, time_dependence, value_slots
-from .trace import DYNAMIC, MAX_TRACES, SLICE, T_SLOT, TIME, Y_SLOT, Call, Slot, Template, Trace, fill, literal
+from .trace import DYNAMIC, SLICE, T_SLOT, TIME, Y_SLOT, Call, Slot, Template, Trace, fill, kept_on_trace, literal
 
 _AFFINE = names("add sub rsub neg positive to float double type_as mul div")
 _SWITCHES_AT_ZERO = names("abs relu sign heaviside")
@@ -49,7 +48,7 @@ class Switches(NamedTuple):
     numbers: list[int]
 
 
-@lru_cache(maxsize=MAX_TRACES)
+@kept_on_trace
 def find_switches(trace: Trace) -> Switches:
     crossings, signals = _affine_switches(trace)
     wanted = [x for crossing in crossings for x in (crossing.left, crossing.right) if type(x) is int]
@@ -151,7 +150,7 @@ def _signal_columns(trace: Trace, signal: SignalCall) -> int:
     return 1 + TERMS[signal.kind] * math.prod(trace.slots[signal.values].shape[1:])
 
 
-@lru_cache(maxsize=MAX_TRACES)
+@kept_on_trace
 def rewritten(trace: Trace, columns: int, batched: bool) -> Trace:
     """The trace with its switches answered from the schedule's `piecewise`, a row of `columns` for each segment.
 

@@ -1,12 +1,12 @@
-"""The record of one call of a field, without its values, and how to run it again.
+"""The record of one call of f, without its values, and how to run it again.
 
 Every tensor and run-time number has a numbered *slot*. An argument is stored as a template: a slot, or a tagged tuple.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import partial
-from typing import Any, NamedTuple
+from functools import partial, wraps
+from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
@@ -24,7 +24,8 @@ VARYING = DYNAMIC | MEMBER
 LITERAL, SEQUENCE, SLICE, INDEX = range(4)
 Template = Any
 T_SLOT, Y_SLOT = 0, 1
-MAX_TRACES = 128  # that are remembered, with what is worked out from them
+T = TypeVar("T")
+P = ParamSpec("P")
 
 
 class Call(NamedTuple):
@@ -53,16 +54,9 @@ class Site(NamedTuple):
         return f"{self.what} at {self.file}:{self.line}"
 
 
-class Sighting(NamedTuple):
-    """What a second recording told about one f."""
-
-    numbers: list[float]  # the Python numbers that it then used
-    sites: list[Site] | None  # a line for each call; None if f changes from call to call
-
-
 @dataclass(eq=False)
 class Trace:
-    """The structure of a field. Fields that differ only in their values share one trace, and so their kernels."""
+    """The structure of f. Functions that differ only in their values share one trace, and so their kernels."""
 
     calls: list[Call]
     slots: list[Slot]
@@ -73,9 +67,9 @@ class Trace:
     overwritten: frozenset[int]  # fresh tensors that are later changed in place
     altered: bool  # running the trace is more exact than calling f
     row: int | None = None  # the slot of the segment's row of the event table
-    sightings: dict[Any, Sighting] = field(default_factory=dict)  # by f's code
     inexact: int | None = None  # the position of a call that a kernel lacks the digits for
     origins: list[int] | None = None  # if rewritten: for each call, the position of the one that it came from
+    derived: dict[Hashable, Any] = field(default_factory=dict, init=False)  # see `kept_on_trace`
 
     def run(
         self, given: Iterable[tuple[int, Any]], calls: Sequence[Call] | None = None, lift: Tensor | None = None
@@ -125,6 +119,20 @@ class Trace:
             kept.append(call)
             needed.update(operand_slots(call))
         return kept[::-1]
+
+
+def kept_on_trace(function: Callable[Concatenate[Trace, P], T]) -> Callable[Concatenate[Trace, P], T]:
+    """Work out a function of a trace once, and keep the result for as long as the trace lives."""
+
+    @wraps(function)
+    def kept(trace: Trace, /, *args: P.args, **kwargs: P.kwargs) -> T:
+        key = function, args, *kwargs.items()
+        if key not in trace.derived:
+            trace.derived[key] = function(trace, *args, **kwargs)
+        result: T = trace.derived[key]
+        return result
+
+    return kept
 
 
 def guard(function: Any) -> Callable[..., Tensor]:

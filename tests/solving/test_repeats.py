@@ -14,7 +14,7 @@ import torch
 
 from odefit import Batched, Dose, Signal, solve
 from odefit._native import threads
-from odefit._solving import event_memory
+from odefit._solving import prepared
 from tests.problems import close, decay, double, each_engine, gradient, leaf
 
 
@@ -29,7 +29,7 @@ def test_a_schedule_that_changes_in_place(make, engine, monkeypatch):
     doses = [Dose(times, amounts, duration=1.0)]
     total(doses=doses, engine=engine)
     with monkeypatch.context() as patch:
-        patch.delattr(event_memory, "build_schedule")
+        patch.delattr(prepared, "build_schedule")
         close(total(doses=doses, engine=engine), 8.0)
     amounts[0] = 4.0
     close(total(doses=doses, engine=engine), 9.0)

@@ -221,7 +221,9 @@ def test_noise_that_is_switched_on_later_is_not_frozen():
     generator = random.Random(0)
 
     def noisy(level):
-        return solve(lambda t, y: 0 * y + (1 + level * generator.random()), 0.0, [0, 1], method="euler", dt=1)
+        return solve(
+            lambda t, y: 0 * y + (1 + (level and level * generator.random())), 0.0, [0, 1], method="euler", dt=1
+        )
 
     assert noisy(0.0).stats.engine == "native"
     with pytest.warns(OdefitWarning, match="change from call to call"):

@@ -1,5 +1,6 @@
-"""Watches one call of a field, and notes every torch function that it uses."""
+"""Runs one call of f on real tensors, and notes every torch function that it uses."""
 
+from collections.abc import Sequence
 from functools import lru_cache, partial
 from typing import Any
 
@@ -8,9 +9,13 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from .._inputs import Batched, tensors_in
-from .ledger import Ledger, here, map_tensors
+from .._torch_internals import compiled_functions_run_eagerly, in_func_transform, view_base
+from .checks import Read, check_result
+from .effects import is_reporting
+from .function import UserFunction
 from .operations import CASTS, COMPILED, FROM_DATA, LIKE, PRODUCTS, SHAPED_AS, TRAINING, Kind, Operation, describe
-from .trace import DYNAMIC, GRADIENT, LITERAL, STATE, TIME, VARYING, Template, guard
+from .trace import DYNAMIC, GRADIENT, LITERAL, STATE, TIME, VARYING, Y_SLOT, Call, Template, guard
+from .trace_state import TraceState, here, map_tensors
 from .zeros import CLAMPS
 
 _INDEXED = frozenset({"getitem", "setitem", "index_select", "gather", "take", "index_add", "repeat_interleave"})
@@ -18,16 +23,31 @@ _METADATA, _ELEMENTWISE, _MOVEMENT, _PURE = Kind.METADATA, Kind.ELEMENTWISE, Kin
 _SINGLE = torch.float32
 
 
-class Recorder(Ledger, TorchFunctionMode):
-    """Runs f on real tensors. The record can stand in for f unless `obstacle` is set."""
+class Tracer(TraceState, TorchFunctionMode):
+    """Its trace can stand in for f unless `graph_break` or `side_effect` is set."""
 
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        # This runs for every operation of every solve, so the common ones take a short way.
+    def call(
+        self, f: UserFunction, t: Tensor, y: Tensor, parameters: Sequence[Tensor], batched: Sequence[bool]
+    ) -> None:
+        seen = self._begin(t, y, parameters, batched)
+        try:
+            with compiled_functions_run_eagerly(), self:
+                self.returned = f(t, y, seen)
+        finally:
+            for tensor, original in self._originals.values():
+                tensor.data.copy_(original)
+        check_result(self.returned, y.shape)
+        self.result = self._encode(self.returned, True)
+
+    def _trace(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        # An f with a graph break is traced at every stage, so the common operations take a short way.
         operation, short = _classify(function)
         if operation.kind is _METADATA:
+            if operation.name in ("repr", "format") and not is_reporting():
+                return self._read_as_text(operation.name, function, args, kwargs or {})
             return function(*args, **kwargs) if kwargs else function(*args)
         if torch.is_grad_enabled() is not self._grad_enabled:
-            self._block("a custom autograd.Function or a no_grad block")
+            self._break_graph("a custom autograd.Function or a no_grad block")
         if short is _IF_WHOLE:
             short = len(args) == 2 and type(args[1]) is int and (-8 <= args[1] <= 8 or operation.kind is _MOVEMENT)
         if not short or kwargs or self._written:
@@ -62,8 +82,10 @@ class Recorder(Ledger, TorchFunctionMode):
         slot = slots[id(result)] = len(values)
         values.append(result)
         depends.append(self._seen)
-        self.calls.append((function, tuple(templates), (), (slot,), False))
+        self.calls.append(Call(function, tuple(templates), (), (slot,), False))
         return result
+
+    __torch_function__ = _trace
 
     def _is_rounded(self, operation: Operation, args: Any, result: Any) -> bool:
         """Whether torch's default dtype has crept into a float64 model, as for a truth value times a Python number."""
@@ -80,7 +102,7 @@ class Recorder(Ledger, TorchFunctionMode):
         if kind is Kind.FACTORY:
             return self._make(name, function, args, kwargs)
         if name == "setitem" and _is_masked_fill(*args):
-            self.__torch_function__(Tensor.masked_fill_, (), args)
+            self._trace(Tensor.masked_fill_, (), args)
             return None
         if name == "sample":
             args = [self._member(a) if isinstance(a, Batched) else a for a in args]
@@ -102,7 +124,7 @@ class Recorder(Ledger, TorchFunctionMode):
         templates = tuple([self._operand(operation, position, a) for position, a in enumerate(args)])
         keywords = tuple([(key, self._operand(operation, key, a)) for key, a in kwargs.items()])
         if in_place or kwargs.get("inplace"):
-            self._overwrite(args[0])
+            self._overwrite(args[0] if args else next(iter(kwargs.values())))
         if name in LIKE and len(tensors_in([*args, *kwargs.values()])) == 1:
             self._seen = 0
         elif name in SHAPED_AS:
@@ -118,7 +140,7 @@ class Recorder(Ledger, TorchFunctionMode):
         if not in_place and name != "where" and self._is_rounded(operation, args, result):
             return self._general(operation, function, map_tensors(self._as_state, args), kwargs)
         if (
-            self.hoists
+            self.folds_constants
             and kind is _PURE
             and not self._seen & VARYING
             and name not in _KEPT
@@ -140,7 +162,7 @@ class Recorder(Ledger, TorchFunctionMode):
 
     def _promoted(self, args: Any) -> Any:
         """Torch's products refuse mixed dtypes, such as a default float32 matrix and a float64 state."""
-        dtype = self.values[1].dtype
+        dtype = self.y.dtype
         found = {tensor.dtype for tensor in tensors_in(args)}
         if len(found) == 1 or dtype not in found:
             return args
@@ -148,7 +170,7 @@ class Recorder(Ledger, TorchFunctionMode):
         return map_tensors(self._as_state, args)
 
     def _as_state(self, tensor: Tensor) -> Tensor:
-        converted: Tensor = self.__torch_function__(Tensor.to, (), (tensor, self.values[1].dtype))
+        converted: Tensor = self._trace(Tensor.to, (), (tensor, self.y.dtype))
         return converted
 
     def _constant(self, name: str, value: Tensor, depends: int) -> Tensor:
@@ -179,10 +201,8 @@ class Recorder(Ledger, TorchFunctionMode):
         depends = self._depends(tensors_in(args if name == "xlogy" else args[0]))
         # A parameter's own infinite slope stays. That of a product, such as dose / K at a zero dose, is spurious.
         slot = self._slots[id(args[0])]
-        maker = (
-            "" if depends & DYNAMIC else next((describe(c[0]).name for c in reversed(self.calls) if slot in c[3]), "")
-        )
-        singular = bool(depends & DYNAMIC) or maker in ("mul", "div")
+        makers = (describe(call.function).name for call in reversed(self.calls) if slot in call.outputs)
+        singular = bool(depends & DYNAMIC) or next(makers, "") in ("mul", "div")
         self.altered |= singular
         return singular
 
@@ -193,38 +213,38 @@ class Recorder(Ledger, TorchFunctionMode):
             self._aliased = True
             self.detached |= self._depends(args[:1])
             if self._depends(args[:1]) & DYNAMIC or self._written:
-                self._block(f"{name} of the time, the state or a tensor that is written to")
+                self._break_graph(f"{name} of the time, the state or a tensor that is written to")
         elif name in ("grad", "backward", "requires_grad_"):
-            self._block("autograd")
-            if torch._C._are_functorch_transforms_active():
+            self._break_graph("autograd")
+            if in_func_transform():
                 return  # torch.func keeps the outer graph
             if name != "requires_grad_" and not kwargs.get("create_graph"):
-                self.cuts.append((STATE, here("autograd without create_graph=True")))
+                self.gradient_breaks.append(Read(STATE, here("autograd without create_graph=True")))
             elif name == "requires_grad_" and not args[0].requires_grad and self._depends(args[:1]) & STATE:
-                self.cuts.append((STATE, here("requires_grad_ on a detached copy of the state")))
+                self.gradient_breaks.append(Read(STATE, here("requires_grad_ on a detached copy of the state")))
         elif name in ("batch_norm", "instance_norm") and kwargs.get("training", True):
-            self._block(f"{name} in training mode")
+            self._break_graph(f"{name} in training mode")
             for statistic in tensors_in([*args[1:3], kwargs.get("running_mean"), kwargs.get("running_var")]):
                 self._keep_original(statistic)
         elif name in TRAINING and kwargs.get("training", True) and kwargs.get("p") != 0:
-            self._block(f"{name} in training mode")
+            self._break_graph(f"{name} in training mode")
         elif kind is Kind.OTHER or "out" in kwargs or (name == "where" and len(args) + len(kwargs) == 1):
-            self._block(name or "an unknown function")
+            self._break_graph(name or "an unknown function")
 
     def _overwrite(self, target: Tensor) -> None:
         self._written = True
         if self._aliased:
-            self._block("a write beside a detached alias")
-        slot = self._slots[id(target)]
-        if slot >= self._arguments and slot not in self.input_slots:
-            slot = self._slots.get(id(target._base), slot if target._base is None else -1)
-        if 0 <= slot < self._arguments:
+            self._break_graph("a write beside a detached alias")
+        slot, last_argument = self._slots[id(target)], Y_SLOT + self.parameter_count
+        if slot > last_argument and slot not in self.input_slots and (base := view_base(target)) is not None:
+            slot = self._slots.get(id(base), -1)
+        if 0 <= slot <= last_argument:
             raise ValueError(
                 f"f changes its argument {('t', 'y', 'params')[min(slot, 2)]} in place ({here('a write')}), "
                 "which would corrupt the solve. Work on a copy made with .clone()."
             )
         if slot < 0 or slot in self.input_slots:
-            self._block("a write to a tensor from outside f")
+            self._break_graph("a write to a tensor from outside f")
             self._keep_original(target if slot < 0 else self.values[slot])
         self.overwritten.add(slot)
         for changed in {self._slots[id(target)], slot} - {-1}:
@@ -238,40 +258,54 @@ class Recorder(Ledger, TorchFunctionMode):
             self.reads_time |= tensor.dtype is not torch.bool
         site = here(f"a read of a tensor's value ({name.strip('_')})")
         continuous = tensor.is_floating_point() and name in ("item", "tolist", "numpy", "array", "__float__")
-        shared = (
-            name in ("numpy", "array") and self._slots[id(args[0])] not in self.input_slots
-        )  # NumPy may write to it
+        # NumPy may write to an array that shares a tensor's memory.
+        shared = name in ("numpy", "array") and self._slots[id(args[0])] not in self.input_slots
         if depends & VARYING or (continuous and depends & GRADIENT) or shared:
-            self._block(site.what)
+            self._break_graph(site.what)
         if continuous and torch.is_grad_enabled() == self._grad_enabled:
-            self.reads.append((depends, site))
-            if depends & self.nudged:
-                tensor = tensor + self.nudge * (tensor.abs() + 1)
+            tensor = self._leave_autograd(tensor, Read(depends, site))
         return function(tensor, *args[1:], **kwargs)
+
+    def _read_as_text(self, name: str, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Text that is not printed or logged at once may come back as a number."""
+        tensor, read = (
+            self.substitute(args[0]),
+            Read(self._depends(args[:1]), here(f"a read of a tensor's value ({name})")),
+        )
+        if read.depends:
+            self.side_effect = self.side_effect or read.site
+            self.reads_time |= bool(read.depends & TIME)
+            if tensor.is_floating_point():
+                tensor = self._leave_autograd(tensor, read)
+        return function(tensor, *args[1:], **kwargs)
+
+    def _leave_autograd(self, tensor: Tensor, read: Read) -> Tensor:
+        self.reads.append(read)
+        return tensor + self.nudge * (tensor.abs() + 1) if read.depends & self.nudged else tensor
 
     def _make(self, name: str, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """A tensor made from Python values is a run-time input, like a captured one."""
         data = tensors_in([*args[name.startswith("new") :], *kwargs.values()])
         if name in ("as_tensor", "asarray") and isinstance(args[0], Tensor):
             options = {key: value for key, value in kwargs.items() if key in ("dtype", "device") and value is not None}
-            return self.__torch_function__(Tensor.to, (), args, options)
+            return self._trace(Tensor.to, (), args, options)
         depends = self._depends(data)
         self.by_value |= bool(data)
         self.reads_time |= bool(depends & TIME)
         if depends:
             site = here(f"torch.{name}" + ("([...]) of tensors" if name in FROM_DATA else " of a tensor's value"))
-            self._block(site.what)
+            self._break_graph(site.what)
             if torch.is_grad_enabled() == self._grad_enabled and any(tensor.is_floating_point() for tensor in data):
-                self.cuts.append((depends, site))
+                self.gradient_breaks.append(Read(depends, site))
         options = {key: map_tensors(Tensor.detach, value) for key, value in kwargs.items()}
         make = partial(function, *map_tensors(Tensor.detach, args), **options)
         result: Tensor = make()
-        like = self.values[1]
+        like = self.y
         if result.dtype == torch.float32 != like.dtype and kwargs.get("dtype") is None and not name.startswith("new"):
             # torch's default dtype would round a float64 model to seven digits.
             result, self.altered = make(dtype=like.dtype), True
         if result.requires_grad:
-            self._block("autograd")
+            self._break_graph("autograd")
             self._note(name, function, (), (), result, False)
             return result
         return self._constant(name, result, depends)

@@ -12,18 +12,20 @@ from torch.nn.utils import parametrize
 from torch.utils.checkpoint import DefaultDeviceType, checkpoint
 
 from odefit import Batched, Dose, OdefitWarning, Signal, SolveError, solve
-from odefit._solving import encore
-from odefit._tracing import script
+from odefit._cache import CACHE
+from odefit._solving.prepared import CacheEntry
+from odefit._tracing import front_end
 from tests.problems import close, double, each_engine, gradient, leaf
 
 
 @pytest.fixture(autouse=True)
-def recordings(monkeypatch):
-    """A list that grows whenever f is recorded in full."""
-    script._habit.cache_clear()
-    encore._encores.clear()
-    calls, record = [], script.record
-    monkeypatch.setattr(script, "record", lambda *args, **options: calls.append(1) or record(*args, **options))
+def tracings(monkeypatch):
+    """A list that grows whenever f is traced."""
+    for key, item in list(CACHE._items.items()):  # the traces stay, which saves compiling
+        if isinstance(item.value, CacheEntry):
+            del CACHE._items[key]
+    calls, trace_call = [], front_end.trace_call
+    monkeypatch.setattr(front_end, "trace_call", lambda *args: calls.append(1) or trace_call(*args))
     return calls
 
 
@@ -59,32 +61,32 @@ STYLES = {
 
 @each_engine
 @pytest.mark.parametrize("name", STYLES)
-def test_common_styles_are_recognised(name, engine, recordings):
+def test_common_styles_are_recognised(name, engine, tracings):
     settle(STYLES[name], leaf(1.0), engine=engine)
-    recordings.clear()
+    tracings.clear()
     k = leaf(0.3)
     found = rate(STYLES[name], k, engine=engine)
-    assert not recordings
+    assert not tracings
     close(found, 0.3)
     close(gradient(found, k), 1.0)
 
 
-def test_members_get_their_own_parameters(recordings):
+def test_members_get_their_own_parameters(tracings):
     settle(STYLES["operators"], Batched(leaf([1.0, 1.0, 1.0])))
-    recordings.clear()
+    tracings.clear()
     close(rate(STYLES["operators"], Batched(leaf([0.1, 0.2, 0.3]))), [0.1, 0.2, 0.3])
-    assert not recordings
+    assert not tracings
 
 
-def test_the_gradient_goes_to_the_tensors_that_f_captures_now(recordings):
+def test_the_gradient_goes_to_the_tensors_that_f_captures_now(tracings):
     nets = [torch.nn.Linear(1, 1, bias=False).double() for _ in range(2)]
     for net, weight in zip(nets, (0.5, 0.2), strict=True):
         torch.nn.init.constant_(net.weight, weight)
     fields = [lambda t, y, net=net: -net(y) * net.weight.to(y.dtype)[0] for net in nets]
     settle(fields[0])
-    recordings.clear()
+    tracings.clear()
     found = rate(fields[1])
-    assert not recordings
+    assert not tracings
     close(found, 0.04)
     close(gradient(found, nets[0].weight, nets[1].weight), [0.0, 0.4])
 
@@ -127,7 +129,7 @@ def test_a_change_is_seen(name):
     close(rate(f), expected)
 
 
-def test_changes_in_place_are_seen(recordings):
+def test_changes_in_place_are_seen(tracings):
     items, index, tensor = [0.5], torch.tensor([0]), double(1.0)
     fields = [lambda t, y: -torch.tensor(items) * tensor * y, lambda t, y: -RATES[index] * y]
     for f in fields:
@@ -185,11 +187,25 @@ def test_a_tensor_that_f_keeps_is_real(from_the_start):
     close(kept["penalty"], 0.25)
 
 
-def test_a_log_never_gets_a_placeholder():
-    log = []
-    settle(lambda t, y: log.append((t, y, -y)) or -y)
-    assert log
-    assert all(x.isfinite().all() for entry in log for x in entry)
+@pytest.mark.parametrize("then_differs", [True, False])
+@pytest.mark.parametrize("from_the_start", [True, False])
+def test_a_log_never_holds_a_placeholder(from_the_start, then_differs):
+    log, logs = [], from_the_start
+
+    def f(t, y, k):
+        parts = (k * y).unbind()
+        if logs:
+            log.append((t, y, k, parts))
+        return [-parts[0] * 1 if logs and then_differs else -parts[0]]
+
+    settle(f, leaf(1.0), engine="torch")
+    k, logs = leaf(0.5), True
+    log.clear()
+    close(rate(f, k, engine="torch"), 0.5)
+    assert all(x.isfinite().all() for entry in log for x in (*entry[:3], *entry[3]))
+    t, y, given, (product,) = log[0]
+    close(torch.stack([t, y[0], given, product]), [0.0, 1.0, 0.5, 0.5])
+    close(gradient(product + given, k), 2.0)
 
 
 def test_an_attribute_of_a_parameter():
@@ -240,23 +256,33 @@ def test_activation_checkpointing(monkeypatch):
         close(gradient(checkpoint(lambda k: rate(STYLES["operators"], k), k, use_reentrant=False), k), 1.0)
 
 
-def test_nothing_of_the_users_is_kept_alive(recordings):
+def test_nothing_of_the_users_is_kept_alive(tracings):
     net, k = torch.nn.Linear(1, 1).double(), leaf(0.0)
     settle(lambda t, y, k, net=net: k * net(y), k)
-    assert len(recordings) < 4
+    assert len(tracings) < 4
     references = [weakref.ref(x) for x in (net, net.weight, k)]
     del net, k
     gc.collect()
     assert [reference() for reference in references] == [None] * 3
 
 
-def test_an_f_that_keeps_changing_costs_few_scripts(monkeypatch):
-    written, write = [], script._write
-    monkeypatch.setattr(script, "_write", lambda *args: written.append(1) or write(*args))
-    for i in range(200):
-        k = 1.0 + i // 3
-        close(rate(lambda t, y: -0.01 * k * y), 0.01 * k)  # noqa: B023
-    assert len(written) <= math.log2(200)
+def test_closures_that_take_turns_are_traced_once_a_solve(tracings):
+    fields = {k: lambda t, y, k=k: -k * y for k in (0.1, 0.2, 0.3)}
+    for _ in range(2):
+        tracings.clear()
+        for k, f in fields.items():
+            close(rate(f), k)
+    assert len(tracings) == len(fields)
+
+
+def test_a_guard_that_cannot_hold_is_given_up(tracings):
+    k = double(0.5)
+    f = lambda t, y, given: -(given + k) * y  # noqa: E731
+    settle(f, k)
+    tracings.clear()
+    close(rate(f, k), 1.0)
+    assert len(tracings) == 1
+    close(rate(f, double(0.25)), 0.75)
 
 
 def test_a_solution_can_be_pickled():
@@ -333,7 +359,7 @@ def test_cached_parametrizations():
         close(rate(f, engine="torch"), net.weight.item())
 
 
-def test_a_placeholder_that_returns_from_a_cache_is_an_error():
+def test_a_tensor_that_returns_from_a_cache_is_real():
     cache, caches = {}, False
 
     def f(t, y, k):
@@ -344,5 +370,4 @@ def test_a_placeholder_that_returns_from_a_cache_is_an_error():
 
     settle(f, 0.5)
     caches = True
-    with pytest.raises(RuntimeError, match="Clear that cache"):
-        rate(f, 0.5)
+    close(rate(f, 0.25), 0.0625)

@@ -1,0 +1,194 @@
+"""The parts of a solve that do not depend on the values of `y0` or `params`, and their place in the cache.
+
+A call's *key* holds f's code, the options, and all about `y0` and `params` but their values. It leads to an entry whose
+guard checks that f still does the same, and which holds a prepared solve for each set of times, doses and signals.
+"""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, fields, replace
+from operator import attrgetter
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .._cache import CACHE, Cache
+from .._inputs import Batched, Dose
+from .._ode.task import Task, Tolerances
+from .._tracing.arguments import Arguments
+from .._tracing.checks import needed_flags, refuse_gradient_breaks
+from .._tracing.front_end import FrontEnd
+from .._tracing.model import TracedModel
+from .._tracing.rhs import Rhs
+from .._tracing.trace import T_SLOT, Trace, operand_slots, slots_in
+from .accuracy import check_accuracy
+from .engine_choice import choose
+from .options import Options
+from .running import Plan
+from .scheduling import build_schedule, schedule_dependencies
+from .time_grid import TimeGrid, read_time_grid
+
+# The numbers in the schedules of one entry. Each counts as at least `_MIN_SIZE`, so there are at most 128 of them.
+_MAX_SIZE, _MIN_SIZE = 2**19, 2**12
+# Where the times are this many spans from zero, float32 resolves t more coarsely than its default tolerance.
+_FLOAT32_SPANS = 1000
+# All of a task after its model and `y0`. This is several times quicker than `replace`.
+_settings = attrgetter(*[each.name for each in fields(Task)][2:])
+
+
+class Timing(NamedTuple):
+    """The arguments of `solve` that the schedule is made from, as they were given."""
+
+    ts: Any
+    t0: Any
+    breakpoints: Any
+    doses: Sequence[Dose]
+
+
+@dataclass(slots=True)
+class PreparedSolve:
+    task: Task  # without its model and `y0`, which would keep the user's objects alive
+    plan: Plan
+    warnings: list[str]
+    trace: Trace | None  # rewritten to find its switches and signals in the schedule
+    added_inputs: list[Tensor]  # by that rewriting
+
+    def task_for(self, rhs: Rhs) -> Task:
+        trace, task = self.trace, self.task
+        inputs = rhs.inputs + self.added_inputs
+        if task.differentiated and trace is not None and self.plan.sensitivity != "backprop":
+            # A buffer may be refilled before the backward pass reads it, and through NumPy autograd would not notice.
+            inputs[: len(rhs.inputs)] = [x if x.requires_grad else x.clone() for x in rhs.inputs]
+        batched = rhs.batched if trace is None else trace.batched
+        model = TracedModel(Rhs(rhs.arguments, inputs, batched, rhs.numbers, rhs.tracer, trace))
+        return Task(model, rhs.y0, *_settings(task))
+
+
+class CacheEntry:
+    def __init__(self, options: Options) -> None:
+        self.front_end = FrontEnd(must_trace=options.engine == "native")
+        self._grids: Cache[TimeGrid] = Cache(_MAX_SIZE)
+        self._solves: Cache[PreparedSolve] = Cache(_MAX_SIZE)
+        self._engine_setup: tuple[Hashable, Tolerances, dict[Hashable, Any]] | None = None
+
+    def grid(self, timing: Timing) -> TimeGrid:
+        key = _fingerprint(timing.ts), _fingerprint(timing.t0)
+        if None in key:
+            return read_time_grid(timing.ts, timing.t0)
+        if (grid := self._grids.get(key)) is None:
+            grid = replace(read_time_grid(timing.ts, timing.t0), remembered=True)
+            self._grids.put(key, grid, max(grid.outputs.size, _MIN_SIZE))
+        return grid
+
+    def prepared(self, rhs: Rhs, timing: Timing, grid: TimeGrid, options: Options) -> PreparedSolve:
+        key = _schedule_key(rhs, timing, grid)
+        if key is not None and (known := self._solves.get(key)):
+            return known
+        prepared = _prepare(rhs, timing, grid, options)
+        task, latest = prepared.task, self._engine_setup
+        # A fitted dose needs a new schedule in each solve, but the engine need not start afresh.
+        if rhs.key is not None:
+            shared = rhs.key, prepared.trace, task.members, task.limits, task.schedule.shapes
+            if latest is not None and latest[0] == shared:
+                _, task.tolerances, task.derived = latest
+            self._engine_setup = shared, task.tolerances, task.derived
+        if key is not None:
+            size = sum(x.numel() for x in (*task.schedule.arrays.values(), *prepared.added_inputs))
+            self._solves.put(key, prepared, max(size, _MIN_SIZE))
+        return prepared
+
+
+def entry_for(arguments: Arguments, options: Options) -> CacheEntry:
+    if not options.cache:
+        return CacheEntry(options)
+    key = arguments.key, options, torch.is_grad_enabled(), torch.is_inference_mode_enabled(), torch.get_default_dtype()
+    entry: CacheEntry = CACHE.get(key) or CACHE.put(key, CacheEntry(options))
+    return entry
+
+
+def _schedule_key(rhs: Rhs, timing: Timing, grid: TimeGrid) -> Hashable:
+    """None if the schedule cannot be kept."""
+    if rhs.key is None or rhs.trace is None or not grid.remembered:
+        return None
+    needed = schedule_dependencies(rhs.trace, grid)
+    values = [timing.breakpoints, *map(rhs.unrounded, needed.inputs), *map(rhs.numbers.__getitem__, needed.numbers)]
+    if needed.y0:
+        values.append(rhs.y0)
+    for dose in timing.doses:
+        values += dose.time, dose.amount, dose.index, dose.duration
+    fingerprints = tuple(map(_fingerprint, values))
+    return None if None in fingerprints else (rhs.key, rhs.member, grid, fingerprints)
+
+
+def _fingerprint(value: Any) -> tuple[object, ...] | None:
+    """Equal just for equal values. None for one that is large, is unusual or needs a gradient."""
+    kind = type(value)
+    if kind is Tensor or kind is torch.nn.Parameter:
+        try:
+            value = value.numpy()
+        except (RuntimeError, TypeError):  # it needs a gradient, or is no plain array on the CPU
+            return None
+    if type(value) is np.ndarray or isinstance(value, np.number):
+        return (
+            (value.dtype, value.shape, value.tobytes())
+            if value.dtype.kind in "fiub" and value.size <= _MAX_SIZE
+            else None
+        )
+    if value is None or kind is float or kind is int or kind is range:
+        return kind, value
+    if kind is Batched:
+        inner = _fingerprint(value.values)
+        return inner and (kind, inner)
+    if (kind is list or kind is tuple) and len(value) <= _MAX_SIZE:
+        if {float}.issuperset(map(type, value)):
+            return kind, *value
+        items = tuple(map(_fingerprint, value))
+        return None if None in items else (kind, items)
+    return None
+
+
+def count_members(rhs: Rhs, timing: Timing) -> int | None:
+    arguments = rhs.arguments
+    named = {"ts": timing.ts, "t0": timing.t0, "breakpoints": timing.breakpoints}
+    for i, dose in enumerate(timing.doses):
+        named |= {f"doses[{i}].{key}": value for key, value in vars(dose).items()}
+    sizes = {"y0": len(arguments.y0)} if arguments.y0_batched else {}
+    sizes |= {name: len(value) for name, value in named.items() if isinstance(value, Batched)}
+    for i, x in enumerate(rhs.inputs):
+        if rhs.batched[i]:
+            sizes[arguments.function.names[i] if i < len(arguments.parameters) else f"a Signal's array {i}"] = len(x)
+    if len(set(sizes.values())) > 1:
+        found = ", ".join(f"{name} has {size}" for name, size in sizes.items())
+        raise ValueError(f"Every Batched argument needs the same number of members, but {found}. Nothing is broadcast.")
+    return next(iter(sizes.values()), None)
+
+
+def _prepare(rhs: Rhs, timing: Timing, grid: TimeGrid, options: Options) -> PreparedSolve:
+    members, y0 = count_members(rhs, timing), rhs.y0
+    tolerances, limits, warnings = check_accuracy(options, y0.dtype, rhs.shape, grid.longest, grid.resolution)
+    rewritten, schedule, slips = build_schedule(rhs, grid, timing.breakpoints, timing.doses, options)
+    task = Task(
+        TracedModel(rewritten), y0, rhs.arguments.y0_batched, schedule, members, options.method, tolerances, limits,
+        options.checkpoints,
+    )  # fmt: skip
+    if torch.is_grad_enabled():
+        task.differentiated = task.needs_gradient
+        refuse_gradient_breaks(rhs.tracer.gradient_breaks, needed_flags(task.differentiated, grid.needs_gradient))
+    plan, slow = choose(task, rewritten, options)
+    warnings = [*warnings, *slips, *_coarse_time(rewritten, grid), *slow]
+    bare = replace(task, model=None, y0=None)  # type: ignore[arg-type]
+    return PreparedSolve(bare, plan, warnings, rewritten.trace, rewritten.inputs[len(rhs.inputs) :])
+
+
+def _coarse_time(rhs: Rhs, grid: TimeGrid) -> list[str]:
+    """f sees t in the state's dtype, and float32 cannot tell the seconds of a Unix time apart."""
+    if rhs.y0.dtype is not torch.float32 or not 0 < _FLOAT32_SPANS * grid.longest < grid.farthest:
+        return []
+    calls = rhs.trace.needed_for(slots_in(rhs.trace.result)) if rhs.trace else rhs.tracer.calls
+    if not any(T_SLOT in operand_slots(call) for call in calls):
+        return []
+    return [
+        f"f depends on t, which it sees in float32: near t={grid.farthest:g} that resolves only "
+        f"{grid.farthest * 2**-23:.2g} of a span of {grid.longest:g}. Use float64, or start time at zero."
+    ]

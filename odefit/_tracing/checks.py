@@ -1,0 +1,66 @@
+"""Refuses an `f` that returns the wrong thing, or that would lose part of a gradient."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .trace import GRADIENT, STATE, TIME, Site
+
+NUMPY_REMEDY = "Use torch's functions, and convert a NumPy array with torch.as_tensor or pass it in params."
+
+
+class Read(NamedTuple):
+    """A place where values leave autograd. It is a *gradient break* if they come back."""
+
+    depends: int  # the trace's flags
+    site: Site
+
+
+def _shape_of(result: object) -> tuple[int, ...]:
+    if isinstance(result, Tensor):
+        if result.is_complex():
+            raise TypeError(f"f returned {result.dtype}; only real states are supported. Use torch.view_as_real.")
+        return result.shape
+    if isinstance(result, list | tuple):
+        shapes = {_shape_of(item) for item in result}
+        if len(shapes) > 1:
+            raise ValueError(
+                f"f returned a list whose items have the shapes {sorted(map(tuple, shapes))}. "
+                "Return one scalar for each component, or join the parts with torch.cat."
+            )
+        return (len(result), *(shapes.pop() if shapes else ()))
+    if isinstance(result, int | float | np.number | np.ndarray):
+        return np.shape(result)
+    raise TypeError(f"f returned {result!r:.80}. It must return dy/dt, as a tensor or a list of scalars.")
+
+
+def check_result(result: object, shape: torch.Size) -> None:
+    found = _shape_of(result)
+    if found != shape:
+        raise ValueError(
+            f"f returned the shape {tuple(found)}, but y0 has the shape {tuple(shape)}. "
+            "Return one derivative for each component of the state; nothing is broadcast."
+        )
+
+
+def needed_flags(state: bool, time: bool) -> int:
+    """Which of f's arguments a gradient passes through."""
+    return GRADIENT | (STATE if state else 0) | (TIME if time else 0)
+
+
+def refuse_gradient_breaks(breaks: Sequence[Read], needed: int) -> None:
+    for depends, site in breaks:
+        if not depends & needed:
+            continue
+        if "grad" in site.what:
+            remedy = (
+                "Differentiate with respect to y itself, which already requires a gradient, with create_graph=True."
+            )
+        elif "(array)" in site.what:
+            remedy = NUMPY_REMEDY
+        else:
+            remedy = "Return a list, use torch.stack, and keep values as tensors (torch.exp, not math.exp or NumPy)."
+        raise ValueError(f"f cuts the gradient with {site}, so part of it would be silently missing. {remedy}")

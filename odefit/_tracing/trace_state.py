@@ -1,0 +1,269 @@
+"""The bookkeeping of one traced call: which slot holds each value, and what it depends on."""
+
+import gc
+import weakref
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.parameter import is_lazy
+
+from .._errors import user_frame
+from .._inputs import Batched, tensors_in
+from .._torch_internals import is_newer, next_node, view_base
+from .checks import Read
+from .trace import (
+    DYNAMIC,
+    GRADIENT,
+    INDEX,
+    LITERAL,
+    MEMBER,
+    SEQUENCE,
+    SLICE,
+    STATE,
+    T_SLOT,
+    TIME,
+    VARYING,
+    Y_SLOT,
+    Call,
+    Site,
+    Slot,
+    Template,
+    Trace,
+)
+
+PLAIN = (int, float, bool, str, type(None), type(Ellipsis), torch.dtype, torch.device, torch.memory_format)
+
+
+class Captured(BaseException):
+    """Ends a traced call at a captured tensor that is lazy, or whose dtype or device the state must first take."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor = tensor
+
+
+def here(what: str) -> Site:
+    frame = user_frame()[0]
+    return Site(what, frame.f_code.co_filename, frame.f_lineno)
+
+
+def map_tensors(change: Callable[[Tensor], Tensor], value: Any) -> Any:
+    if type(value) in (list, tuple):
+        return type(value)([map_tensors(change, item) for item in value])
+    return change(value) if isinstance(value, Tensor) else value
+
+
+class TraceState:
+    # Options, which may be set before the call.
+    sites: list[Site] | None = None  # a list collects the line of every call
+    adopts = False  # whether the state takes the device and the widest dtype of the tensors that f captures
+    has_adopted = False  # whether it has taken those of one already
+    stand_ins: Mapping[int, Tensor] | None = None  # by id, what to use in place of captured tensors
+    nudge = 0.0  # shifts the values that f reads out of the tensors with the flags `nudged`
+    nudged = 0
+    member: int | None = None  # the only member of an ensemble that is solved
+    undoes = True  # whether f's writes to captured tensors, such as BatchNorm's statistics, are taken back
+    folds_constants = False  # whether a constant that cannot be compiled is left to torch, and becomes an input
+
+    # Findings.
+    graph_break: Site | None = None  # the first thing that a trace cannot reproduce
+    side_effect: Site | None = None  # the first thing that would be lost if f were not called at every stage
+    returned: Any = None
+    result: Template = None
+    altered = False  # running the trace is more exact than calling f
+    by_value = False  # the trace depends on the values in some tensor, which it does not hold as an input
+    missed_work = False  # some tensor was computed out of the tracer's sight
+    missed_values = False  # some argument was of a type that a trace cannot hold
+    reads_time = branches_on_time = False  # Python got a number, or any value, that depends on time
+    detached = 0  # the flags of what f has detached
+    _written = _aliased = False
+
+    def __init__(self) -> None:
+        self.values: list[Any] = []
+        self.depends = [TIME, STATE]
+        self.calls: list[Call] = []
+        self.inputs: list[Tensor] = []
+        self.batched: list[bool] = []
+        self.input_slots: list[int] = []
+        self.numbers: list[float] = []
+        self.number_slots: list[int] = []
+        self.overwritten: set[int] = set()
+        self.reads: list[Read] = []  # values that left autograd, and may or may not come back
+        self.gradient_breaks: list[Read] = []  # values that left autograd and did come back
+        self.generators: list[torch.Generator] = []
+        self._originals: dict[int, tuple[Tensor, Tensor]] = {}
+        self._seen = 0  # what the operands of the current call depend on
+
+    def _begin(self, t: Tensor, y: Tensor, parameters: Sequence[Tensor], batched: Sequence[bool]) -> list[Tensor]:
+        """Give f's arguments their slots, and return what f should see of the parameters."""
+        self.values += t, y
+        self._slots = {id(t): T_SLOT, id(y): Y_SLOT}
+        self._grad_enabled, self._wide = torch.is_grad_enabled(), y.dtype is torch.float64
+        self.first_node, self.parameter_count = next_node(), len(parameters)
+        for tensor, varies in zip(parameters, batched, strict=True):
+            seen = tensor[0] if varies else tensor
+            # One tensor that is given twice still fills two inputs.
+            self._input(seen.view_as(seen) if id(seen) in self._slots else seen, tensor, varies)
+        return self.values[Y_SLOT + 1 :]
+
+    @property
+    def t(self) -> Tensor:
+        return self.values[T_SLOT]  # type: ignore[no-any-return]
+
+    @property
+    def y(self) -> Tensor:
+        return self.values[Y_SLOT]  # type: ignore[no-any-return]
+
+    @property
+    def structure(self) -> Hashable:
+        """Equal for calls that differ only in their values."""
+        values = self.values
+        tensors = tuple([(slot, values[slot].shape, values[slot].dtype) for slot in (Y_SLOT, *self.input_slots)])
+        numbers = tuple(self.number_slots), tuple(map(type, self.numbers))
+        return tuple(self.calls), tensors, tuple(self.batched), numbers, self.result, self.altered, self.strides
+
+    @property
+    def strides(self) -> tuple[tuple[int, ...], ...] | None:
+        """Those of the inputs, where they matter: they decide whether a write reaches a tensor through a reshape."""
+        return tuple(x.stride() for x in self.inputs if x.layout is torch.strided) if self.overwritten else None
+
+    def to_trace(self) -> Trace:
+        def describe(value: Any, flags: int) -> Slot:
+            if not isinstance(value, Tensor):
+                return Slot((), (), None, 0)
+            strides = value.stride() if value.layout == torch.strided else ()
+            return Slot(tuple(value.shape), strides, value.dtype, flags & ~GRADIENT)
+
+        slots, overwritten = list(map(describe, self.values, self.depends)), frozenset(self.overwritten)
+        inputs, batched = list(self.input_slots), tuple(self.batched)
+        return Trace(self.calls, slots, inputs, batched, self.number_slots, self.result, overwritten, self.altered)
+
+    def release(self) -> None:
+        """Let go of the call's tensors, which may be a network's activations."""
+        self.values, self.inputs, self.returned, self._originals = [], [], None, {}
+
+    def release_and_find_kept(self) -> list[int]:
+        """The flags of the tensors that were made for or by this call, and that f has kept."""
+        given = set(self.input_slots)
+        alive = {i: weakref.ref(x) for i, x in enumerate(self.values) if isinstance(x, Tensor) and i not in given}
+        self.release()
+        if any(self.depends[slot] & DYNAMIC and tensor() is not None for slot, tensor in alive.items()):
+            gc.collect(1)  # a cycle among f's local variables keeps nothing
+        return [self.depends[slot] for slot, tensor in alive.items() if tensor() is not None]
+
+    def substitute(self, value: Any) -> Any:
+        """The value with `stand_ins` in place of captured tensors."""
+        stand_ins = self.stand_ins
+        return map_tensors(lambda tensor: stand_ins.get(id(tensor), tensor), value) if stand_ins else value
+
+    def _note(self, name: str, function: Any, args: Any, kwargs: Any, result: Any, guarded: bool) -> None:
+        outputs = []
+        # A known tensor as the result was changed in place, or handed back as it was.
+        for tensor in () if id(result) in self._slots else tensors_in(result):
+            self._slots[id(tensor)] = len(self.values)
+            outputs.append(len(self.values))
+            self.values.append(tensor)
+            self.depends.append(self._seen)
+        if outputs or self._written:
+            self.calls.append(Call(function, args, kwargs, tuple(outputs), guarded))
+            if self.sites is not None:
+                self.sites.append(here(name))
+
+    def _break_graph(self, what: str) -> None:
+        if self.graph_break is None:
+            self.graph_break = here(what)
+
+    def _input(self, seen: Tensor, whole: Tensor, batched: bool) -> int:
+        slot = self._slots[id(seen)] = len(self.values)
+        self.values.append(seen)
+        self.depends.append((GRADIENT if whole.requires_grad else 0) | (MEMBER if batched else 0))
+        self.inputs.append(whole)
+        self.input_slots.append(slot)
+        self.batched.append(batched)
+        return slot
+
+    def _capture(self, tensor: Tensor, adoptable: bool) -> int:
+        if is_lazy(tensor):
+            raise Captured(tensor)
+        if is_newer(tensor.grad_fn, self.first_node) or torch.func.debug_unwrap(tensor) is not tensor:
+            self._break_graph("a custom autograd.Function, TorchScript or an extension")
+            self.missed_work = True
+            self._slots[id(tensor)] = len(self.values)
+            self.values.append(tensor)
+            self.depends.append(DYNAMIC | GRADIENT)
+            return len(self.values) - 1
+        if tensor.layout != torch.strided:
+            self._break_graph("a sparse tensor")
+        elif type(tensor) not in (Tensor, torch.nn.Parameter) and tensor.is_cpu:
+            self._break_graph(f"a tensor of the class {type(tensor).__name__}")
+        if self.adopts and adoptable and tensor.is_floating_point():
+            moves = self.y.is_cpu and not tensor.is_cpu
+            if not self.has_adopted or moves or tensor.itemsize > self.y.itemsize:
+                raise Captured(tensor)
+        return self._input(tensor, tensor, False)
+
+    def _member(self, batched: Batched) -> Tensor:
+        whole = batched._tensor("Signal", self.y.dtype, self.y.device)
+        seen: Tensor = self.substitute(whole)[self.member or 0]
+        self._input(seen, whole, self.member is None)
+        return seen
+
+    def _encode(self, value: Any, numbers: bool, adoptable: bool = True) -> Template:
+        if isinstance(value, Tensor):
+            slot = self._slots.get(id(value))
+            if slot is None:
+                slot = self._capture(value, adoptable)
+            if self._written and (base := self._slots.get(id(view_base(value)))) is not None:
+                self.depends[slot] |= self.depends[base]
+            self._seen |= self.depends[slot]
+            return slot
+        if isinstance(value, np.number | np.bool_):
+            value = value.item()
+        kind = type(value)
+        if numbers and (kind is float or kind is int):
+            slot = len(self.values)
+            self.values.append(value)
+            self.depends.append(0)
+            self.number_slots.append(slot)
+            self.numbers.append(value)
+            return slot
+        if kind in PLAIN or kind is torch.Size:
+            return LITERAL, kind, value
+        if isinstance(value, list | tuple):
+            return SEQUENCE, list if kind is list else tuple, tuple([self._encode(v, numbers) for v in value])
+        if kind is slice:
+            return SLICE, None, tuple([self._index(part) for part in (value.start, value.stop, value.step)])
+        if kind is torch.Generator:
+            self.generators.append(value)
+        self._break_graph(f"a value of the type {kind.__name__}")
+        self.missed_values = True
+        return LITERAL, kind, None
+
+    def _depends(self, tensors: list[Tensor]) -> int:
+        outer, self._seen = self._seen, 0
+        for tensor in tensors:
+            self._encode(tensor, False)
+        found, self._seen = self._seen, outer
+        return found
+
+    def _keep_original(self, tensor: Tensor) -> None:
+        if self.undoes and id(tensor) not in self._originals:
+            self._originals[id(tensor)] = tensor, tensor.detach().clone()
+
+    def _index(self, value: Any) -> Template:
+        """Constant indices are part of the structure."""
+        if isinstance(value, np.ndarray | range):
+            value = torch.as_tensor(np.array(value), device="cpu")
+        if isinstance(value, list | tuple):
+            return SEQUENCE, list if type(value) is list else tuple, tuple([self._index(v) for v in value])
+        if isinstance(value, Tensor) and not value.is_floating_point():
+            slot = self._slots.get(id(value))
+            if slot is not None and self.depends[slot] & VARYING:
+                if value.dtype == torch.bool:
+                    self._break_graph("a mask that selects a varying number of elements")
+            elif self.y.is_cpu and value.is_cpu:
+                self.by_value = True
+                return INDEX, value.dtype, (value.shape, tuple(value.reshape(-1).tolist()))
+        return self._encode(value, False)
