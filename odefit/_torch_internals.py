@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 _run_backward = getattr(torch.autograd.graph, "_engine_run_backward", None)
+_flatten_dense = getattr(torch._C._nn, "flatten_dense_tensors", None)
 _node_classes = getattr(torch._C, "_functions", None)
 _UNKNOWN = object()
 
@@ -39,6 +40,14 @@ def gradients(
         (output,), (seed,), keep, graph, tuple(inputs), allow_unreachable=True, accumulate_grad=False
     )
     return parts
+
+
+def concatenate_flat(tensors: Sequence[Tensor]) -> Tensor:
+    """The entries of all `tensors` in a new vector, by one call in place of one for each."""
+    if _flatten_dense is None or len(tensors) == 1:  # for one tensor it returns a view
+        return torch.cat([tensor.reshape(-1) for tensor in tensors])
+    flat: Tensor = _flatten_dense(tensors)
+    return flat
 
 
 def backward_node_class(name: str) -> type | None:

@@ -21,6 +21,14 @@ def test_autograds_nodes_and_hooks_can_be_inspected():
     assert internals._run_backward is not None
 
 
+@pytest.mark.parametrize("private", [internals._flatten_dense, None])
+def test_tensors_are_joined_into_a_copy(private, monkeypatch):
+    monkeypatch.setattr(internals, "_flatten_dense", private)
+    matrix = torch.tensor([[1.0, 3.0], [2.0, 4.0]])
+    assert internals.concatenate_flat([torch.tensor(0.0), matrix.T]).tolist() == [0, 1, 2, 3, 4]
+    assert internals.concatenate_flat([matrix]).data_ptr() != matrix.data_ptr()
+
+
 def test_what_torch_does_not_say_is_assumed_to_be_the_worst():
     assert internals.backward_node_class("NoSuchBackward0") is None
     assert internals.node_outputs(SimpleNamespace()) == ()

@@ -34,7 +34,7 @@ class Batches:
         position = self.position
         batch = next(self._stream, _END)
         if batch is _END:
-            epochs = position["epochs"] + (position["drawn"] > 0)
+            epochs = position["epochs"] + (1 if position["drawn"] else 0)
             position = {"epochs": epochs, "random": self.randomness.get(), "drawn": 0}
             self._stream = iter(self.data)
             if (batch := next(self._stream, _END)) is _END:

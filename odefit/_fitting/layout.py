@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .._torch_internals import concatenate_flat
 from .._trees import leaves, map_leaves
 from ..optimizers._objective import Box
 from ..optimizers._vectors import read
@@ -59,7 +60,7 @@ class ParameterLayout:
                 return entry(place)
             return place.module if keep_modules else {name: entry(leaf) for name, leaf in place.leaves.items()}
 
-        return build(self._tree) if type(self._tree) is Leaf else map_leaves(build, self._tree)
+        return map_leaves(build, self._tree)
 
     def natural_bounds(self) -> tuple[Tensor, Tensor]:
         """The flat lower and upper bounds in natural units, infinite where there are none."""
@@ -93,9 +94,7 @@ class ParameterLayout:
         """Join one tensor for each free leaf into a new flat one."""
         if self._one_vector:
             return tensors[0].clone()
-        if self._all_scalars:
-            return torch.stack(tuple(tensors))
-        return torch.cat([tensor if tensor.dim() == 1 else tensor.reshape(-1) for tensor in tensors])
+        return torch.stack(tuple(tensors)) if self._all_scalars else concatenate_flat(tensors)
 
     def join(self, gradients: Sequence[Tensor | None]) -> Tensor:
         """`flatten` for gradients, which may be sparse, or None for zero."""
@@ -135,6 +134,9 @@ class ParameterLayout:
 
     def bind(self, natural: Tensor, differentiable: bool) -> tuple[Any, list[Tensor]]:
         """The argument for the loss, with Modules set to these values, and the tensors to differentiate by."""
+        if self._one_vector and differentiable and type(self._tree) is Leaf:
+            vector = natural.detach().requires_grad_()
+            return vector, [vector]
         if self._module_parts is None:
             tensors = self._fill(natural, differentiable)
         else:

@@ -138,9 +138,7 @@ class LossObjective(Objective):
             gradient = gradient * chain_factor
         if gradient is not None and self.box is not None:
             gradient = self.box.tame(x, gradient)
-        if checks is not None and self.derivative_free:
-            checks.compare_sigmas()
-        penalty = 0.0 if checks is None else checks.end()
+        penalty = 0.0 if checks is None else checks.end(compare=self.derivative_free)
         return Point(x, loss, gradient, Payload(extras and _detached(extras), conditions, penalty))
 
     def _fail(self, error: SolveError) -> None:

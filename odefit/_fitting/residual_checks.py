@@ -56,15 +56,18 @@ class ResidualChecks:
         terms = output._terms
         if self._wants_terms:
             self._latest_terms, self._wants_terms = terms, False
-            self._first_terms = self._first_terms or output.detach()._terms
+            if not self._first_terms and any(term.sigma is not None for term in terms):
+                self._first_terms = output.detach()._terms
         if self._collecting:
             self._moments += [(place, _moments(term)) for place, term in enumerate(terms) if term.has_data]
         if len(terms) > 1 and not all(term.has_data for term in terms):
             parts = zip(output.vector.detach().split([term.size for term in terms]), terms, strict=True)
             self._penalty = self._penalty + torch.cat([x for x, term in parts if not term.has_data]).square().sum()
 
-    def end(self) -> Tensor | float:
+    def end(self, compare: bool) -> Tensor | float:
         """Returns the part of this evaluation's loss that is not a misfit of data."""
+        if compare:
+            self.compare_sigmas()
         self._has_all_data |= self._collecting
         return self._penalty
 

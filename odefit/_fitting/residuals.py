@@ -89,8 +89,9 @@ class Residuals:
     def value(self) -> Tensor:
         """The sum of squares, as a 0-d tensor."""
         value = self.vector.dot(self.vector)
-        if any(term.sigma is not None and term.sigma.requires_grad for term in self._terms) and value.grad_fn:
-            value.grad_fn.metadata[FITTED_SIGMA] = self._terms  # type: ignore[index]
+        for term in self._terms:
+            if term.sigma is not None and term.sigma.requires_grad and value.grad_fn is not None:
+                value.grad_fn.metadata[FITTED_SIGMA] = self._terms  # type: ignore[index]
         return value
 
     @property

@@ -144,7 +144,7 @@ def distance_to_minimum(fitted: FittedLoss, found: ErrorAnalysis, tolerance: flo
     on_bound = (fitted.center == fitted.lower) | (fitted.center == fitted.upper)
     covariance_root, constraints = information.covariance_root[:, counted], scaled[on_bound][:, counted].T
     # An exact fit's errors are as small as the optimizer's last step.
-    rounding = fitted.eps**0.4 * np.linalg.norm((information.scale * fitted.center)[~information.insensitive])
+    rounding = fitted.eps**0.4 * found.information.signal(fitted.center)
     negligible = max(tolerance * noise, 0.0 if found.count is None else float(rounding))
     degenerate: list[str] = []
     while True:

@@ -54,6 +54,10 @@ class Information:
     def ineffective(self) -> list[int]:
         return [index for index in np.flatnonzero(self.insensitive).tolist() if index not in self.held]
 
+    def signal(self, values: Array) -> float:
+        """The size of what parameters of these `values` contribute to the residuals, by the linear model."""
+        return float(np.linalg.norm((self.scale * values)[~self.insensitive]))
+
     def undetermined(self, slopes: Array) -> NDArray[np.bool_]:
         """`(k, directions)`: which null directions move each quantity that has these derivatives `(k, n)`.
 

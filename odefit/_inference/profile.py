@@ -150,9 +150,7 @@ class _ProfileTracer:
         self.points, self.notes = [self.origin], list[str]()
         information, error, quantile = found.information, found.stderr[index], found.quantile(level)
         # Without noise, a rise as small as the refits' own error must not close a profile that is flat.
-        signal = np.linalg.norm((information.scale * fitted.center)[~information.insensitive]) * (
-            found.count is not None
-        )
+        signal = 0.0 if found.count is None else information.signal(fitted.center)
         floor = signal * (100 * fitted.eps if error < math.inf else fitted.eps**0.35)
         self.threshold_rise = max(quantile * found.noise, floor, 1e-150) ** 2 * (0.5 if found.count is None else 1.0)
         size = 1.0 if self.logarithmic else abs(fitted.center[index])

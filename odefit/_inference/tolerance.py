@@ -117,7 +117,7 @@ def _inexact_without_gradient(fitted: FittedLoss, found: ErrorAnalysis, exact: C
     output = fitted.evaluate(exact)
     value = output.value.item() if isinstance(output, Residuals) else output
     # A likelihood rises by a half over one standard error. An exact fit's loss is all the solver's error.
-    signal = np.linalg.norm((found.information.scale * fitted.center)[~found.information.insensitive])
+    signal = found.information.signal(fitted.center)
     limit = 0.5 if found.count is None else max(SHARE_OF_LOSS * value, (SHARE_OF_VALUE * signal) ** 2)
     if abs(found.loss - value) <= limit:
         return ""

@@ -146,7 +146,7 @@ def read_sigma(sigma: Any, observed: PaddedArray, count: int) -> Tensor:
     if any(x.requires_grad for x in tensors_in(sigma.values if isinstance(sigma, Batched) else sigma)):
         warn(f"sigma has a gradient, but Problem takes a copy of it, so it will not be fitted. {SIGMA_REMEDY}")
     values, shape = read_padded(sigma, "sigma", observed.lengths is not None).values, observed.values.shape
-    by_column = values.dim() == 1 and len(shape) > 1 + (observed.lengths is not None) and len(values) == shape[-1]
+    by_column = values.dim() == 1 and len(shape) > (1 if observed.lengths is None else 2) and len(values) == shape[-1]
     if values.dim() and values.shape != shape and (not by_column or len(values) == count):
         raise ValueError(
             f"sigma has the shape {tuple(values.shape)} and observed {tuple(shape)}. Give one number, one for each "

@@ -144,7 +144,7 @@ class Problem:
             )
         with self._argument(result, detach=True) as p, torch.no_grad():
             _, t0, several = self._initial_states(p)
-            columns = self._observed.shape[1 + several :]
+            columns = self._observed.shape[2 if several else 1 :]
             if columns.numel() > MAX_PANELS:
                 raise ValueError(
                     f"observed has {columns.numel()} columns, and plot draws at most {MAX_PANELS}. Draw those that "
@@ -186,11 +186,12 @@ class Problem:
         batched = isinstance(y0, Batched)
         if batched and y0._lengths:
             return  # solve says what is wrong with these
-        state = tuple(to_tensor(y0.values if batched else y0, "y0").shape[batched:])
+        state = tuple(to_tensor(y0.values if batched else y0, "y0").shape[1 if batched else 0 :])
         shape, one = tuple(self._observed.shape), (self._times.shape[-1], *state)
         members = len(y0) if batched else len(self._times) if self._times.dim() == 2 else self._experiments
         if shape != (members, *one) and (members is not None or one not in (shape, shape[1:])):
-            raise shape_error(one if members is None else (members, *one), shape, 1 + (members is not None), False)
+            expected, axes = (one, 1) if members is None else ((members, *one), 2)
+            raise shape_error(expected, shape, axes, False)
 
     def _read_times(self, ts: Any) -> Tensor:
         """The user's times, by default those of the data."""

@@ -52,7 +52,7 @@ class ShootingSpan:
 
     def as_states(self, values: Tensor) -> Tensor:
         """The reverse, for states."""
-        return values.reshape(*self.times.shape[not self.several :], *self.initial.shape[1:])
+        return values.reshape(*(self.times.shape if self.several else self.times.shape[1:]), *self.initial.shape[1:])
 
     def constant(self) -> Tensor:
         return self.as_states(self.initial.reshape(len(self.initial), 1, -1).expand(*self.times.shape, -1))

@@ -17,6 +17,7 @@ from .._fitting.callback import FitState, resolve_callbacks
 from .._fitting.fit import fit
 from .._fitting.layout import ParameterLayout
 from .._fitting.objective import LossObjective
+from .._fitting.residual_checks import mean_note
 from .._fitting.restart import check_fit_options, flat_point, inner_fit, on_device, params_at
 from .._fitting.result import FitResult
 from .._fitting.stages import OptimizerSpec
@@ -202,7 +203,9 @@ class _ShootingSearch:
         result = fit(self.problem, params_at(self.layout, x), self.optimizer, **options)
         self.evals += result.evals - 1
         # Of two fits at one minimum, the one that has shown it to be a minimum is worth more than the last digits.
-        margin = 0.0 if self.best is None else 1e-6 * self.best.loss * (result.success - self.best.success)
+        margin = 0.0
+        if self.best is not None and result.success != self.best.success:
+            margin = (1e-6 if result.success else -1e-6) * self.best.loss
         if self.best is None or result.loss <= self.best.loss + margin:
             if not (self._agreeing() and self.best is not None and result.loss > 0.999 * self.best.loss):
                 self.strategy = strategy
@@ -210,7 +213,7 @@ class _ShootingSearch:
         return result
 
     def _rough_fit(self, objective: LossObjective) -> FitResult:
-        """A rough fit: the next stage moves the minimum anyway."""
+        """It ends early, as the next stage moves the minimum anyway."""
         losses: list[float] = []
 
         def has_settled(state: FitState) -> bool:
@@ -253,6 +256,10 @@ class _ShootingSearch:
         # A gap as large as a state's own variation costs as much as a miss as large as the data's.
         spread = states.flatten(0, 1).std(0, correction=0)
         sizes = spread.where(informed.flatten(0, 1).any(0), states.abs().flatten(0, 1).mean(0).maximum(spread))
+        if not sizes.all():  # a hidden state that starts at zero has units of its own
+            with suppress(SolveError), torch.no_grad():
+                simulated = span.by_time(problem._states(p, problem._times)[0])
+                sizes = sizes.where(sizes > 0, simulated.abs().flatten(0, 1).median(0).values)
         sizes = sizes.where(sizes > 0, sizes.max()).where(sizes.max() > 0, 1.0)
         unit = (math.sqrt(self.variation / self.count) or 1.0) / sizes
         for weight in GAP_WEIGHTS:
@@ -320,4 +327,6 @@ class _ShootingSearch:
 
     def _result(self, status: Status, message: str) -> FitResult:
         elapsed = time.perf_counter() - self.began
+        if (note := mean_note(self._found().message)) not in message:
+            message = f"{message} {note}"
         return replace(self._found(), status=status, message=message, evals=self.evals, elapsed=elapsed)
