@@ -28,6 +28,7 @@ _LAZY = {
     "check_tolerance": "_inference.tolerance",
     "compare": "_fitting.compare",
     "compat": "compat",
+    "debug": "debug",
     "fit": "_fitting.fit",
     "fit_shooting": "_search.shooting",
     "load": "_fitting.result",
@@ -39,7 +40,7 @@ _LAZY = {
 }
 
 if _typing.TYPE_CHECKING:
-    from . import callbacks, compat, optimizers
+    from . import callbacks, compat, debug, optimizers
     from ._fitting.compare import Comparison, compare
     from ._fitting.fit import fit, sciml_train
     from ._fitting.param import Param
@@ -93,6 +94,7 @@ __all__ = [
     "clear_cache",
     "compare",
     "compat",
+    "debug",
     "fit",
     "fit_shooting",
     "load",

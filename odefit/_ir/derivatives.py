@@ -12,6 +12,10 @@ from .graph import Function, Index, Loops, Node, Operand, apply
 _ERF = 2 / math.sqrt(math.pi)
 
 
+def _quotient(a: Node, b: Node) -> Node:
+    return apply("quotient", a, b)
+
+
 def _first_share(wins: Node, a: Node, b: Node) -> tuple[Node, Node]:
     share = g.where(g.eq(a, b), 0.5, wins)
     return share, 1 - share
@@ -35,12 +39,12 @@ _SLOPES: dict[str, Callable[..., Sequence[Slope | None]]] = {
     "scale": lambda r, a, b: (b, a),
     "product": lambda r, a, b: (b, a),
     "div": lambda r, a, b: (_Over(b), -r / b),
-    "quotient": lambda r, a, b: (_Over(b), apply("quotient", -r, b)),
+    "quotient": lambda r, a, b: (_Over(b), _quotient(-r, b)),
     "abs": lambda r, a: ((a > 0) - (a < 0),),
     "sqrt": lambda r, a: (0.5 / r,),
     "pow": lambda r, a, b: (apply("scale", b, a ** (b - 1)), g.where(g.eq(a, 0) & (b >= 0), 0.0, r * g.log(a))),
     "exp": lambda r, a: (r,),
-    "expm1": lambda r, a: (r + 1,),
+    "expm1": lambda r, a: (g.exp(a),),
     "exp2": lambda r, a: (math.log(2) * r,),
     "log": lambda r, a: (_Over(a),),
     "log2": lambda r, a: (_Over(math.log(2) * a),),
@@ -52,7 +56,7 @@ _SLOPES: dict[str, Callable[..., Sequence[Slope | None]]] = {
     "asin": lambda r, a: (1 / g.sqrt(1 - a * a),),
     "acos": lambda r, a: (-1 / g.sqrt(1 - a * a),),
     "atan": lambda r, a: (1 / (1 + a * a),),
-    "atan2": lambda r, a, b: (apply("scale", b, 1 / (a * a + b * b)), apply("scale", -a, 1 / (a * a + b * b))),
+    "atan2": lambda r, a, b: [_quotient(_quotient(x, apply("hypot", a, b)), apply("hypot", a, b)) for x in (b, -a)],
     "sinh": lambda r, a: (apply("cosh", a),),
     "cosh": lambda r, a: (apply("sinh", a),),
     "tanh": lambda r, a: (1 - r * r,),
@@ -61,7 +65,8 @@ _SLOPES: dict[str, Callable[..., Sequence[Slope | None]]] = {
     "atanh": lambda r, a: (1 / (1 - a * a),),
     "erf": lambda r, a: (_ERF * g.exp(-a * a),),
     "erfc": lambda r, a: (-_ERF * g.exp(-a * a),),
-    "hypot": lambda r, a, b: (apply("quotient", a, r), apply("quotient", b, r)),
+    "xlogy": lambda r, a, b: (g.where(g.eq(a, 0) & (b <= 0), 0.0, g.log(b)), _quotient(a, b)),
+    "hypot": lambda r, a, b: (_quotient(a, r), _quotient(b, r)),
     "fmod": lambda r, a, b: (1, -apply("trunc", a / b)),
     "maximum": lambda r, a, b: _first_share(a > b, a, b),
     "minimum": lambda r, a, b: _first_share(a < b, a, b),
@@ -71,7 +76,7 @@ _SLOPES: dict[str, Callable[..., Sequence[Slope | None]]] = {
 # These can have an infinite slope, or an infinite value that a later operation tames, as in
 # 1 / (1 + K / x) or 1 / (1 + exp(-x)). From them on, zero times infinity is zero.
 _SINGULAR = frozenset(
-    {"sqrt", "pow", "div", "quotient", "exp", "exp2", "log", "log2", "log10", "asin", "acos", "acosh"}
+    {"sqrt", "pow", "div", "quotient", "fmod", "exp", "exp2", "log", "log2", "log10", "xlogy", "asin", "acos", "acosh"}
 )
 _OTHER_DIFFERENTIABLE = frozenset({"where", "route", "contract", "call", "result", "factor", "solve"})
 

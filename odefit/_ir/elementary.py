@@ -48,7 +48,7 @@ def _moderate_expm1(x: Node) -> Node:
 
 
 def _expm1(x: Node) -> Node:
-    return g.where(abs(x) < 40, _moderate_expm1(_clip(x, -40.0, 40.0)), _exp(x) - 1)
+    return apply("copysign", g.where(abs(x) < 40, _moderate_expm1(_clip(x, -40.0, 40.0)), _exp(x) - 1), x)
 
 
 def _tanh(x: Node) -> Node:

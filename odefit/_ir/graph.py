@@ -22,10 +22,10 @@ Index = NDArray[np.int64]
 Operand = Union["Node", float]
 F32, F64 = "f32", "f64"
 
-# These mean what they mean in torch and, but for the comparisons and the extremes, in C.
+# These mean what they mean in torch. One that has no code of its own calls the C function of its name.
 STANDARD = frozenset(
     """neg abs sqrt exp exp2 expm1 log log2 log10 log1p sin cos tan asin acos atan atan2 sinh cosh tanh asinh acosh
-    atanh erf erfc hypot floor ceil round trunc fmod maximum minimum lt le eq ne""".split()  # noqa: SIM905
+    atanh erf erfc hypot xlogy floor ceil round trunc fmod maximum minimum lt le eq ne""".split()  # noqa: SIM905
 )
 ELEMENTWISE = STANDARD | {
     *("add", "sub", "mul", "div", "fma", "pow", "copysign", "where", "cast"),
@@ -143,15 +143,11 @@ def _elementwise(op: str) -> Callable[..., Node]:
 
 # With `rms`, these make this module a namespace like NumPy's, in which the methods and step control are written.
 where, eq, maximum, minimum = map(_elementwise, ("where", "eq", "maximum", "minimum"))
-exp, log, sqrt, floor, detach = map(_elementwise, ("exp", "log", "sqrt", "floor", "detach"))
+exp, log, sqrt, floor, detach, xlogy = map(_elementwise, ("exp", "log", "sqrt", "floor", "detach", "xlogy"))
 
 
 def isnan(x: Node) -> Node:
     return apply("ne", x, x)
-
-
-def xlogy(x: Operand, y: Node) -> Node:
-    return where(isnan(y), y, apply("scale", x, log(y)))
 
 
 def rms(x: Node) -> Node:

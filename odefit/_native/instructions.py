@@ -56,6 +56,11 @@ def instruction(code: Code, node: Node, args: Sequence[str], width: int) -> str:
                 f"and <{width} x i1> {code.truth(args[0], dtype, width)}, {code.truth(args[1], dtype, width)}"
             )
             return code.select(both, code.let(f"fmul {kind} {args[0]}, {args[1]}"), "zeroinitializer", dtype, width)
+        case "xlogy":
+            x, y = g.leaf(1, dtype), g.leaf(1, dtype)
+            return inline(
+                code, g.Function([x, y], [g.where(g.isnan(y), y, g.apply("scale", x, g.log(y)))]), args, width
+            )[0]
         case "cast":
             return code.let(
                 f"{'fpext' if dtype == F64 else 'fptrunc'} {vector(node.args[0].dtype, width)} {args[0]} to {kind}"

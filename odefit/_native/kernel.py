@@ -9,7 +9,7 @@ import contextlib
 import ctypes
 import os
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -28,8 +28,9 @@ if hasattr(os, "register_at_fork"):
 
 @dataclass(frozen=True)
 class Compiled:
-    function: Any
-    owner: Any  # the execution engine; the code is freed with it
+    function: Callable[..., int]
+    owner: object  # the execution engine; the code is freed with it
+    module: object  # prints as the IR
     state_bytes: int
     scratch_bytes: int
     record_bytes: int
@@ -168,10 +169,10 @@ class Kernel:
     def compile(self) -> Compiled:
         self._code.finish(f"ret i64 {self._code.let(f'load i64, ptr {self._records}')}")
         with _lock:
-            engine = _compile("\n".join(self._module.lines))
+            engine, module = _compile("\n".join(self._module.lines))
             function = _SIGNATURE(engine.get_function_address("kernel"))
         sizes = (self._state.size + _MARGIN, self._module.scratch.size + _MARGIN, self._record_bytes)
-        return Compiled(function, engine, *sizes)
+        return Compiled(function, engine, module, *sizes)
 
 
 def execution_refusal() -> str | None:
@@ -200,7 +201,7 @@ def _host() -> tuple[Any, dict[str, Any]]:
     return llvm.Target.from_default_triple(), options
 
 
-def _compile(text: str) -> Any:
+def _compile(text: str) -> tuple[Any, object]:
     import llvmlite.binding as llvm
 
     if refusal := execution_refusal():  # it can come into force between a solve and its backward pass
@@ -218,4 +219,4 @@ def _compile(text: str) -> Any:
     passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(speed_level=1)))
     engine = llvm.create_mcjit_compiler(module, machine)
     engine.finalize_object()
-    return engine
+    return engine, module

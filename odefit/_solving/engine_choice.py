@@ -89,6 +89,8 @@ def _why_not_native(rhs: Rhs, options: Options) -> list[str]:
     if site is None:
         return []
     remedy = next(remedy for start, remedy in _REMEDIES.items() if site.what.startswith(start))
+    if trace and trace.inexact is not None:
+        remedy = "It needs more digits than the state's dtype has: use floats for integers, and float64 for y0."
     if demanded:
         raise ValueError(f'engine="native" cannot compile f, which uses {site}. {remedy} Or use engine="torch".')
     if len(rhs.shape) > 1 and any(

@@ -9,11 +9,11 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from .._cache import CACHE, Cache
-from . import precision
 from .arguments import Arguments, Placement
 from .checks import NUMPY_REMEDY
 from .effects import PythonState
 from .guard import Guard, GuardTracer
+from .lowering import precision
 from .rhs import Rhs, trace_call, untraced
 from .trace import DYNAMIC, Site, Trace
 from .trace_state import Captured

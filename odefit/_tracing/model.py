@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .._ode.model import Evaluator, Graph, Model, TorchCost, Usage
 from .evaluation import Called, Replayed
-from .lowering import Unsupported, lower
+from .lowering.calls import Unsupported, lower
 from .operations import CASTS, COMPILED, LIKE, Kind, describe
 from .replay import replay_of
 from .rhs import Rhs

@@ -4,8 +4,8 @@ from enum import Enum, auto
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from .array_rules import ARRAY_RULES
-from .rules import ELEMENTWISE_RULES
+from .lowering.array_rules import ARRAY_RULES
+from .lowering.elementwise_rules import ELEMENTWISE_RULES
 
 
 class Kind(Enum):

@@ -18,9 +18,9 @@ from .trace import (
     Trace,
     assemble,
     fill,
-    guard,
     kept_on_trace,
     operand_slots,
+    safe_form,
     slots_in,
 )
 
@@ -80,7 +80,9 @@ class Replay:
             where = [(slot, value) for slot, value in zip(arguments, point, strict=True) if value is not None]
             return result(trace.run([*given, *where], lift=point[Y_SLOT]))
 
-        return run_lifted if mapped and trace.overwritten else run
+        # A copy of an input may have other strides, and with them a write could reach other tensors.
+        relaid = (x.stride() != trace.slots[slot].strides for slot, x in zip(trace.inputs, inputs, strict=True))
+        return run_lifted if trace.overwritten and (mapped or any(relaid)) else run
 
     def _constant(self, value: Any) -> int:
         self._literals.append(value)
@@ -94,7 +96,7 @@ class Replay:
         return itemgetter(first, *others) if others else itemgetter(slice(first, first + 1))
 
     def _instruction(self, call: Call) -> Callable[[Values], None]:
-        function = guard(call.function) if call.guarded else call.function
+        function = safe_form(call.function) if call.safe else call.function
         if not (self._trace.overwritten or call.kwargs or _names_a_dtype(call)):
             function = _COPYING_IF_NEED_BE.get(function, function)
         operands, keywords, outputs = self._reader(call.args), call.kwargs, call.outputs

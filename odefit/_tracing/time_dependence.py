@@ -182,7 +182,7 @@ def _in_float64(trace: Trace, call: Call) -> Call:
     if dtype is not None and name in CASTS:
         wide = literal(torch.float64 if dtype.is_floating_point else dtype)
         return Call(Tensor.to, (call.args[0], wide), (("copy", literal(True)),), call.outputs, False)
-    if dtype in (torch.float32, torch.float16, torch.bfloat16) and kind is not Kind.MOVEMENT and not call.guarded:
+    if dtype in (torch.float32, torch.float16, torch.bfloat16) and kind is not Kind.MOVEMENT and not call.safe:
         return call._replace(function=_widened(call.function))
     return call
 

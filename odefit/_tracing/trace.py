@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from .operations import CASTS, describe
-from .zeros import GUARDS
+from .safe_slopes import SAFE_FORMS
 
 # What a slot's value depends on.
 TIME, STATE, GRADIENT, MEMBER = 1, 2, 4, 8
@@ -33,7 +33,7 @@ class Call(NamedTuple):
     args: tuple[Template, ...]
     kwargs: tuple[tuple[str, Template], ...]
     outputs: tuple[int, ...]
-    guarded: bool  # evaluate by the rule in `zeros`
+    safe: bool  # evaluate by its form in `safe_slopes`
 
 
 class Slot(NamedTuple):
@@ -78,9 +78,9 @@ class Trace:
         values: list[Any] = [None] * len(self.slots)
         for slot, value in given:
             values[slot] = value
-        for function, args, kwargs, outputs, guarded in self.calls if calls is None else calls:
-            if guarded:
-                function = guard(function)
+        for function, args, kwargs, outputs, safe in self.calls if calls is None else calls:
+            if safe:
+                function = safe_form(function)
             operands = [values[a] if type(a) is int else fill(a, values) for a in args]
             result = function(*operands, **{key: fill(a, values) for key, a in kwargs})
             if isinstance(result, Tensor):
@@ -135,9 +135,9 @@ def kept_on_trace(function: Callable[Concatenate[Trace, P], T]) -> Callable[Conc
     return kept
 
 
-def guard(function: Any) -> Callable[..., Tensor]:
+def safe_form(function: Any) -> Callable[..., Tensor]:
     name, _, in_place = describe(function)
-    safe = partial(GUARDS[name], torch)
+    safe = partial(SAFE_FORMS[name], torch)
     return (lambda x, *args, **kwargs: x.copy_(safe(x.clone(), *args, **kwargs))) if in_place else safe
 
 

@@ -158,7 +158,7 @@ class TraceState:
         stand_ins = self.stand_ins
         return map_tensors(lambda tensor: stand_ins.get(id(tensor), tensor), value) if stand_ins else value
 
-    def _note(self, name: str, function: Any, args: Any, kwargs: Any, result: Any, guarded: bool) -> None:
+    def _note(self, name: str, function: Any, args: Any, kwargs: Any, result: Any, safe: bool) -> None:
         outputs = []
         # A known tensor as the result was changed in place, or handed back as it was.
         for tensor in () if id(result) in self._slots else tensors_in(result):
@@ -167,7 +167,7 @@ class TraceState:
             self.values.append(tensor)
             self.depends.append(self._seen)
         if outputs or self._written:
-            self.calls.append(Call(function, args, kwargs, tuple(outputs), guarded))
+            self.calls.append(Call(function, args, kwargs, tuple(outputs), safe))
             if self.sites is not None:
                 self.sites.append(here(name))
 

@@ -14,9 +14,9 @@ from .checks import Read, check_result
 from .effects import is_reporting
 from .function import UserFunction
 from .operations import CASTS, COMPILED, FROM_DATA, LIKE, PRODUCTS, SHAPED_AS, TRAINING, Kind, Operation, describe
-from .trace import DYNAMIC, GRADIENT, LITERAL, STATE, TIME, VARYING, Y_SLOT, Call, Template, guard
+from .safe_slopes import CLAMPS
+from .trace import DYNAMIC, GRADIENT, LITERAL, STATE, TIME, VARYING, Y_SLOT, Call, Template, safe_form
 from .trace_state import TraceState, here, map_tensors
-from .zeros import CLAMPS
 
 _INDEXED = frozenset({"getitem", "setitem", "index_select", "gather", "take", "index_add", "repeat_interleave"})
 _METADATA, _ELEMENTWISE, _MOVEMENT, _PURE = Kind.METADATA, Kind.ELEMENTWISE, Kind.MOVEMENT, Kind.PURE
@@ -129,14 +129,14 @@ class Tracer(TraceState, TorchFunctionMode):
             self._seen = 0
         elif name in SHAPED_AS:
             self._seen = self._depends(args[:1])
-        guarded = not in_place and not kwargs and self._is_singular(name, args)
+        safe = not in_place and not kwargs and self._is_singular(name, args)
         if name in CLAMPS and "out" not in kwargs:
             operands = [x for x in (*args, *kwargs.values()) if x is not None]
-            guarded = len(operands) > 1 and (args[0] if args else kwargs["input"]).is_floating_point()
-            self.altered |= guarded
+            safe = len(operands) > 1 and (args[0] if args else kwargs["input"]).is_floating_point()
+            self.altered |= safe
         if self.stand_ins:
             args, kwargs = self.substitute(args), {key: self.substitute(a) for key, a in kwargs.items()}
-        result = (guard(function) if guarded else function)(*args, **kwargs)
+        result = (safe_form(function) if safe else function)(*args, **kwargs)
         if not in_place and name != "where" and self._is_rounded(operation, args, result):
             return self._general(operation, function, map_tensors(self._as_state, args), kwargs)
         if (
@@ -148,7 +148,7 @@ class Tracer(TraceState, TorchFunctionMode):
         ):
             self.by_value = True
             return result if id(result) in self._slots else self._constant(name, result, self._seen)
-        self._note(name, function, templates, keywords, result, guarded)
+        self._note(name, function, templates, keywords, result, safe)
         return result
 
     def _huge_as_floats(self, value: Any) -> Any:

@@ -18,7 +18,7 @@ from tests.problems import close, double
 A, B = np.array([0.31, 0.82, 0.47, 0.66]), np.array([0.74, 0.23, 0.59, 0.12])
 STEP = 1e-6
 TWO_OPERANDS = {"add", "sub", "mul", "div", "pow", "atan2", "hypot", "fmod", "maximum", "minimum", "lt", "le", "eq",
-                "ne", "scale", "product", "quotient"}  # fmt: skip
+                "ne", "scale", "product", "quotient", "xlogy"}  # fmt: skip
 
 
 def function_of(body):

@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from odefit import Batched, solve
+from odefit import Batched, Dose, solve
 from odefit._native import kernel
 from tests.problems import close, double, gradient, leaf
 
@@ -217,20 +217,49 @@ def evaluate(expression, scope):
     )
 
 
-@given(expressions, st.integers(1, 19), st.sampled_from(["tsit5", "dopri5", "bosh3", "rk4"]), st.booleans())
-def test_engines_agree_on_generated_fields(expression, size, method, backward):
+def strided(values, layout):
+    """The same values, laid out otherwise in memory."""
+    if layout == "gaps":
+        return torch.stack([values, -values], -1)[..., 0]
+    return values.movedim(0, -1).contiguous().movedim(-1, 0) if layout == "by columns" else values
+
+
+@settings(max_examples=16)
+@given(
+    expressions,
+    st.integers(1, 19),
+    st.sampled_from(["tsit5", "dopri5", "bosh3", "rk4", "stiff"]),
+    st.sampled_from(["backward", "forward", "dose", "infusion"]),
+    st.sampled_from([(), (), (2,), (9,)]),
+    st.sampled_from(["dense", "gaps", "by columns"]),
+)
+def test_engines_agree_on_generated_fields(expression, size, method, course, members, layout):
     def f(t, y, p):
         return evaluate(expression, {"y": y, "p": p, "t": t.expand(size)}) - 0.3 * p * y
 
     generator = torch.Generator().manual_seed(size)
-    y0, p = (torch.randn(size, dtype=torch.float64, generator=generator).requires_grad_() for _ in "yp")
-    ts = leaf([1.0, 0.6, 0.1] if backward else [0.1, 0.6, 1.0])
+    y0, p = (torch.randn(*members, size, dtype=torch.float64, generator=generator).requires_grad_() for _ in "yp")
+    ts, amount = leaf([1.0, 0.6, 0.1] if course == "backward" else [0.1, 0.6, 1.0]), leaf(0.4)
+    doses = {"dose": Dose(0.45, amount, index=0), "infusion": Dose(0.3, amount, index=0, duration=0.5)}.get(course, ())
     results = []
     for engine in ("native", "torch"):
-        solution = solve(f, y0, ts, p, method=method, dt=0.15, rtol=1e-6, atol=1e-8, engine=engine)
-        results.append((solution.ys, gradient(solution.ys.sin().sum(), y0, p, ts), solution.stats.f_evals))
+        start, params = ((Batched if members else torch.as_tensor)(strided(x, layout)) for x in (y0, p))
+        solution = solve(f, start, ts, params, method=method, dt=0.15, rtol=1e-4, atol=1e-6, doses=doses, engine=engine)
+        results.append((solution.ys, gradient(solution.ys.sin().sum(), y0, p, ts, amount), solution.stats.f_evals))
     for native, eager in zip(*results, strict=True):
         close(native, eager, rtol=1e-8, atol=1e-8)
+
+
+@settings(max_examples=8)
+@given(expressions, st.lists(st.sampled_from([0, -0.0, 1e-310, -1e-200, 1e-9, 1, -40, 800, 1e19, -1e150]), min_size=6))
+def test_generated_fields_agree_with_torch_at_extreme_values(expression, numbers):
+    def g(x):
+        return evaluate(expression, {"y": x, "p": x.flip(0), "t": x.roll(2)})
+
+    x = double(numbers[:6])
+    found = solve(lambda t, y, x: g(x + y), 0 * x, [0, 1], x, method="euler", dt=1.0, engine="native").ys[1]
+    moved = g(x * (1 + 1e-12 * torch.arange(1, 7, dtype=x.dtype))) - g(x)  # what rounding can do to a sine of 1e19
+    assert ((found - g(x)).abs() <= 10 * moved.abs() + 1e-13 * g(x).abs() + 1e-15).all()
 
 
 @pytest.mark.skipif(platform.machine() not in ("x86_64", "AMD64"), reason="names an x86 processor")

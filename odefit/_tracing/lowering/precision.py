@@ -13,8 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .operations import CASTS, LIKE, Kind, describe, names
-from .trace import DYNAMIC, LITERAL, T_SLOT, Y_SLOT, Call, Trace, kept_on_trace, operand_slots
+from ..operations import CASTS, LIKE, Kind, describe, names
+from ..trace import DYNAMIC, LITERAL, T_SLOT, VARYING, Y_SLOT, Call, Trace, kept_on_trace, operand_slots
 
 _EXACT_INTEGERS = 2.0**53  # in float64
 _ANY_INT64 = 2.0**63
@@ -72,12 +72,10 @@ def _has_wider_constants(trace: Trace) -> bool:
 
 def _first_inexact_integer(trace: Trace, values: Sequence[Any], inputs: Sequence[Tensor]) -> int | None:
     """Carries a bound on each integer's size through the trace. Infinity stands for one that was rounded on entry."""
-    given = {slot: abs(values[slot]) for slot in trace.numbers if type(values[slot]) is int}
-    for slot, x in zip(trace.inputs, inputs, strict=True):
-        if _is_integer(x.dtype) and x.numel():
-            given[slot] = max(int(x.max()), -int(x.min()))
     exact = 2 / torch.finfo(values[Y_SLOT].dtype).eps
-    bounds = {slot: float(size) if size <= exact else math.inf for slot, size in given.items()}
+    given = {slot: values[slot] for slot in trace.numbers if type(values[slot]) is int}
+    given |= {slot: x for slot, x in zip(trace.inputs, inputs, strict=True) if _is_integer(x.dtype)}
+    bounds = {slot: _size(x, exact) for slot, x in given.items()}
     bounds |= {i: 1.0 for i, slot in enumerate(trace.slots) if slot.dtype == torch.bool}
     for position, call in enumerate(trace.calls):
         name, kind, in_place = describe(call.function)
@@ -93,6 +91,8 @@ def _first_inexact_integer(trace: Trace, values: Sequence[Any], inputs: Sequence
             bound = float(count) if name in ("max", "min") else max([_ANY_INT64, *operands])
         elif kind is Kind.MOVEMENT or name in _SELECTIONS or masked or (name in CASTS and dtype == torch.int64):
             bound = max(operands, default=1.0)
+            if call.outputs and not trace.overwritten and not trace.slots[result].depends & VARYING:
+                bound = min(bound, max(_size(values[slot], exact) for slot in call.outputs))  # it may be a small part
         else:
             literals = [abs(x[2]) for x in call.args if type(x) is not int and x[0] == LITERAL and name == "pow"]
             bound = _bound(name, operands + literals, count)
@@ -103,6 +103,12 @@ def _first_inexact_integer(trace: Trace, values: Sequence[Any], inputs: Sequence
         for slot in written if in_place else call.outputs:
             bounds[slot] = max(bound, bounds.get(slot, 0.0))
     return None
+
+
+def _size(value: Tensor | int, exact: float) -> float:
+    if isinstance(value, Tensor):
+        value = max(int(value.max()), -int(value.min())) if value.numel() else 0
+    return float(abs(value)) if abs(value) <= exact else math.inf
 
 
 def _bound(name: str, operands: list[float], count: int) -> float:

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from .._ir import graph as g
-from .._ir.graph import Node, apply, exp, log, where
-from . import zeros
+from ..._ir import graph as g
+from ..._ir.graph import Node, apply, exp, log, where
+from .. import safe_slopes
 from .arrays import Array, Dims, contract
 
 # Torch multiplies this many factors or fewer from left to right, and their order decides whether a product overflows.
@@ -70,7 +70,7 @@ def _norm(
     if power not in (None, "fro") and len(x.axes(dim)) > 1:
         raise ValueError("a matrix norm")
     if power in (None, "fro", 2):
-        return x.map(lambda value: value * value).sum(dim).map(partial(zeros.sqrt, g))
+        return x.map(lambda value: value * value).sum(dim).map(partial(safe_slopes.sqrt, g))
     if power not in (1, math.inf):
         raise ValueError("another norm")
     return x.map(abs).sum(dim) if power == 1 else _extreme("maximum", x.map(abs), dim)

@@ -24,12 +24,12 @@ def power(xp: Any, x: Any, exponent: Any) -> Any:
     if isinstance(exponent, float) and exponent == 0.5:
         return sqrt(xp, x)
     zero, undefined = xp.eq(x, 0) & (exponent > 0), (x < 0) & (x > -math.inf) & (exponent % 1 > 0)
-    at_zero = xp.where(undefined, math.nan, x * ((exponent >= 1) & (exponent <= 1)))
+    at_zero = xp.where(undefined, math.nan, x * ((exponent >= 1) & (exponent <= 1)) + 0.0)  # never -0
     return xp.where(zero | undefined, at_zero, xp.where(zero | undefined, 1.0, x) ** exponent)
 
 
 def xlogy(xp: Any, x: Any, y: Any) -> Any:
-    return xp.xlogy(x, xp.where(xp.eq(x, 0) & xp.eq(y, 0), 1.0, y))
+    return xp.xlogy(x, xp.where(xp.eq(x, 0) & (y <= 0), 1.0, y))
 
 
 def clamp(xp: Any, input: Any, min: Any = None, max: Any = None) -> Any:
@@ -50,4 +50,4 @@ CLAMPS: dict[str, Callable[..., Any]] = {
     "clamp_min": clamp,
     "clamp_max": lambda xp, input, max: clamp(xp, input, None, max),
 }
-GUARDS: dict[str, Callable[..., Any]] = {"sqrt": sqrt, "pow": power, "xlogy": xlogy, **CLAMPS}
+SAFE_FORMS: dict[str, Callable[..., Any]] = {"sqrt": sqrt, "pow": power, "xlogy": xlogy, **CLAMPS}

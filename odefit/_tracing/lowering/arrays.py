@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._ir import graph as g
-from .._ir.graph import Node
+from ..._ir import graph as g
+from ..._ir.graph import Node
 
 Dims = int | Sequence[int] | None  # torch's `dim` argument
 
@@ -57,13 +57,13 @@ class Elements:
         flat = ids.numpy().astype(np.int64).ravel()
         if not len(flat):
             raise ValueError("an empty tensor")
-        parts, left = [], np.arange(len(flat))
-        while len(left):
-            owner = bisect_right(self._starts, flat[left[0]]) - 1
-            start, stop = self._starts[owner : owner + 2]
-            inside = (flat[left] >= start) & (flat[left] < stop)
-            parts.append((self._cast(self._nodes[owner], self.dtype), flat[left[inside]] - start, left[inside]))
-            left = left[~inside]
+        order = np.argsort(flat, kind="stable")
+        ascending, parts, first = flat[order], [], 0
+        while first < len(flat):
+            owner = bisect_right(self._starts, ascending[first]) - 1
+            last = int(np.searchsorted(ascending, self._starts[owner + 1]))
+            places, first = np.sort(order[first:last]), last
+            parts.append((self._cast(self._nodes[owner], self.dtype), flat[places] - self._starts[owner], places))
         return g.route(parts, len(flat), self.dtype)
 
 

@@ -7,9 +7,9 @@ import math
 from collections.abc import Callable
 from functools import partial
 
-from .._ir import graph as g
-from .._ir.graph import Node, Operand, apply, exp, log, sqrt, where
-from .zeros import CLAMPS
+from ..._ir import graph as g
+from ..._ir.graph import Node, Operand, apply, exp, log, sqrt, where
+from ..safe_slopes import CLAMPS
 
 
 def _sign(x: Node) -> Node:
@@ -36,7 +36,8 @@ def _elu(x: Node, alpha: Operand = 1.0) -> Node:
 
 def _gelu(x: Node, approximate: str = "none") -> Node:
     if approximate == "tanh":
-        return 0.5 * x * (1 + apply("tanh", math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)))
+        held = _hardtanh(x, -20.0, 20.0)  # tanh is ±1 beyond, and the slope of the cube could overflow
+        return 0.5 * x * (1 + apply("tanh", math.sqrt(2 / math.pi) * (held + 0.044715 * held**3)))
     return 0.5 * x * (1 + apply("erf", x * math.sqrt(0.5)))
 
 
@@ -99,7 +100,6 @@ ELEMENTWISE_RULES: dict[str, Callable[..., Operand]] = {
     "square": lambda x: x * x,
     "rsqrt": lambda x: 1 / sqrt(x),
     "reciprocal": lambda x: 1 / x,
-    "xlogy": g.xlogy,
     "logaddexp": _logaddexp,
     "deg2rad": lambda x: x * (math.pi / 180),
     "rad2deg": lambda x: x * (180 / math.pi),

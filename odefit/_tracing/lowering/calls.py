@@ -13,15 +13,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._ir import graph as g
-from .._ir.graph import F32, F64, Node, Operand
-from .._ode.model import Graph
+from ..._ir import graph as g
+from ..._ir.graph import F32, F64, Node, Operand
+from ..._ode.model import Graph
+from ..operations import CASTS, LIKE, Kind, describe
+from ..safe_slopes import SAFE_FORMS
+from ..trace import T_SLOT, Y_SLOT, Call, Slot, Trace, fill, operand_slots, slots_in
 from .array_rules import ARRAY_RULES, extreme_along
 from .arrays import Array, Elements
-from .operations import CASTS, LIKE, Kind, describe
-from .rules import ELEMENTWISE_RULES
-from .trace import T_SLOT, Y_SLOT, Call, Slot, Trace, fill, operand_slots, slots_in
-from .zeros import GUARDS
+from .elementwise_rules import ELEMENTWISE_RULES
 
 DTYPES = {torch.float32: F32, torch.float64: F64}
 _INTEGERS = (torch.int64, torch.int32)
@@ -133,7 +133,7 @@ class _Lowering:
         elif name in LIKE:
             result = float("ones" in name)
         elif kind is Kind.ELEMENTWISE:
-            rule = partial(GUARDS[name], g) if call.guarded else ELEMENTWISE_RULES[name]
+            rule = partial(SAFE_FORMS[name], g) if call.safe else ELEMENTWISE_RULES[name]
             result = rule(*map(operand, args), **{key: operand(value) for key, value in kwargs.items()})
         else:
             result = ARRAY_RULES[name](*args, **kwargs).node
