@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.overrides import handle_torch_function, has_torch_function
 
 from ._inputs import Batched, tensors_in, to_tensor
+from ._torch_internals import without_torch_function
 
 TERMS = {"previous": 1, "linear": 2, "cubic": 4}
 _CPU = torch.device("cpu")
@@ -33,7 +34,7 @@ class Signal:
             raise ValueError(f"Unknown kind {kind!r} of Signal. Choose one of {', '.join(map(repr, TERMS))}.")
         self.kind = kind
         self.times, self.values = _keep(times, "times"), _keep(values, "values")
-        with torch._C.DisableTorchFunction():  # the checks are no part of an `f` that builds a signal
+        with without_torch_function():  # the checks are no part of an `f` that builds a signal
             _check(self.times, self.values, kind)
 
     def __call__(self, t: Tensor | float) -> Tensor:

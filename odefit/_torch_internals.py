@@ -13,13 +13,19 @@ from torch import Tensor
 _run_backward = getattr(torch.autograd.graph, "_engine_run_backward", None)
 _flatten_dense = getattr(torch._C._nn, "flatten_dense_tensors", None)
 _node_classes = getattr(torch._C, "_functions", None)
+_autograd, _functorch = getattr(torch._C, "_autograd", None), getattr(torch._C, "_functorch", None)
 _UNKNOWN = object()
 
 # The number that autograd will give to this thread's next node. The fallback claims that nodes are always being made.
 next_node: Callable[[], int] = getattr(torch.autograd, "_get_sequence_nr", itertools.count().__next__)
 may_autocast: Callable[[], bool] = getattr(torch._C, "_is_any_autocast_enabled", lambda: True)
 in_func_transform: Callable[[], bool] = getattr(torch._C, "_are_functorch_transforms_active", lambda: False)
-_top_saved_tensor_hooks = getattr(getattr(torch._C, "_autograd", None), "_top_saved_tensors_default_hooks", None)
+# Without this query, a run's memory is freed with its graph and not by the backward pass.
+keeps_graph: Callable[[], bool] = getattr(_autograd, "_get_current_graph_task_keep_graph", lambda: True)
+is_batched_cotangent: Callable[[Tensor], bool] = getattr(_functorch, "is_legacy_batchedtensor", lambda _: False)
+# Without it, the checks of a Signal that is built inside f are traced, and send f to the torch engine.
+without_torch_function: Callable[[], Any] = getattr(torch._C, "DisableTorchFunction", nullcontext)
+_top_saved_tensor_hooks = getattr(_autograd, "_top_saved_tensors_default_hooks", None)
 
 
 def gradients(

@@ -13,9 +13,7 @@ from torch import Tensor
 from ._compat.state import PackedField
 from ._compat.steps import plan_steps
 from ._errors import SolveError, warn
-from ._solving.dispatch import dispatch
-from ._solving.options import check_options
-from ._solving.prepared import Timing
+from ._solving.solve import outside_torch_compile, solve_with
 
 __all__ = ["odeint", "odeint_adjoint"]
 
@@ -64,7 +62,7 @@ def odeint(
         torch.Size([2, 3])
     """
     tolerances = {"rtol": rtol}, {"atol": atol}
-    return _untraced(func, y0, t, *tolerances, method, options, event_fn, sensitivity, None, engine)
+    return _integrate(func, y0, t, *tolerances, method, options, event_fn, sensitivity, None, engine)
 
 
 def odeint_adjoint(
@@ -120,18 +118,14 @@ def odeint_adjoint(
         warn(f"The gradient retraces the forward steps, with no solve of its own, so remove {' and '.join(idle)}.")
     rtols = {"rtol": rtol} | ({} if adjoint_rtol is None else {"adjoint_rtol": adjoint_rtol})
     atols = {"atol": atol} | ({} if adjoint_atol is None else {"adjoint_atol": adjoint_atol})
-    return _untraced(func, y0, t, rtols, atols, method, options, event_fn, "adjoint", checkpoints, engine)
+    return _integrate(func, y0, t, rtols, atols, method, options, event_fn, "adjoint", checkpoints, engine)
 
 
 def _is_same(a: Any, b: Any) -> bool:
     return a is b or (isinstance(a, str | int | float) and isinstance(b, str | int | float) and a == b)
 
 
-def _untraced(*arguments: Any) -> Any:
-    """torch.compile cannot follow the solver. As a decorator, `disable` would import dynamo along with odefit."""
-    return (torch.compiler.disable(_integrate) if torch.compiler.is_compiling() else _integrate)(*arguments)
-
-
+@outside_torch_compile
 def _integrate(
     func: Any, y0: Any, t: Any, rtols: Mapping[str, Any], atols: Mapping[str, Any], method: Any, options: Any,
     event_fn: Any, sensitivity: str, checkpoints: int | None, engine: str,
@@ -147,16 +141,18 @@ def _integrate(
     if field.is_complex and engine == "auto":
         engine = "torch"  # there is nothing that the user could rewrite to have it compiled
     # The name only says whether the stiff method may take over: some of the tableaus here have none in solve.
-    settings = check_options(
-        "auto" if method == "auto" else "dopri5", *_tightest(field, rtols, atols), steps.dt, steps.max_dt,
-        steps.max_steps, sensitivity, checkpoints, engine, "raise",
-    )._replace(method=steps.method, exact_grid=not steps.method.adaptive)  # fmt: skip
-    solution, error = dispatch(field, field.y0, None, Timing(t, None, steps.breakpoints, ()), settings)
-    if error is not None and error.reason == "max_steps":
+    name, (rtol, atol) = "auto" if method == "auto" else "dopri5", _tightest(field, rtols, atols)
+    try:
+        solution = solve_with(
+            field, field.y0, t, None, None, steps.breakpoints, (), method=name, rtol=rtol, atol=atol, dt=steps.dt,
+            max_dt=steps.max_dt, max_steps=steps.max_steps, sensitivity=sensitivity, checkpoints=checkpoints,
+            engine=engine, on_failure="raise", tableau=steps.method, exact_grid=not steps.method.adaptive,
+        )  # fmt: skip
+    except SolveError as error:
+        if error.reason != "max_steps":
+            raise
         hint = "Here max_steps is options['max_num_steps'] times the number of intervals in t."
-        raise SolveError(f"{error} {hint}", error.reason, error.time)
-    if error is not None:
-        raise error
+        raise SolveError(f"{error} {hint}", error.reason, error.time) from None
     return field.unpack(solution.ys)
 
 

@@ -14,9 +14,7 @@ from torch.autograd import Function
 
 from .._native.run import NativeRun
 from .._ode.task import Derivatives
-
-# Without this private query, a run's memory is freed with its graph rather than by the backward pass.
-_keeps_graph = getattr(torch._C._autograd, "_get_current_graph_task_keep_graph", lambda: True)
+from .._torch_internals import is_batched_cotangent, keeps_graph, may_autocast
 
 
 def without_autocast() -> AbstractContextManager[Any]:
@@ -63,14 +61,14 @@ class _Solve(Function):
     @staticmethod
     def backward(ctx: Any, cotangent: Tensor) -> Any:
         tensors, run, needs = ctx.saved_tensors, ctx.run, ctx.needs_input_grad[2:]
-        if torch._C._functorch.is_legacy_batchedtensor(cotangent):
+        if is_batched_cotangent(cotangent):
             raise RuntimeError(
                 'A batched backward pass needs sensitivity="backprop". Otherwise use vectorize=False, or a Python loop.'
             )
-        if not _keeps_graph():
+        if not keeps_graph():
             ctx.run = None
         if not torch.is_grad_enabled():
-            if not (torch._C._is_any_autocast_enabled() or torch.is_inference_mode_enabled()):
+            if not (may_autocast() or torch.is_inference_mode_enabled()):
                 return None, None, *run.vjp(cotangent, needs)
             with _plain_modes():
                 return None, None, *run.vjp(cotangent, needs)

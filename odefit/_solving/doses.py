@@ -27,17 +27,6 @@ class Regimen(NamedTuple):
         return [self.begins] if self.ends is None else [self.begins, self.ends]
 
 
-def as_doses(doses: object) -> Sequence[Dose]:
-    if doses is None or (type(doses) is tuple and not doses):
-        return ()
-    doses = [doses] if isinstance(doses, Dose) else doses
-    if not isinstance(doses, Sequence) or not all(isinstance(dose, Dose) for dose in doses):
-        raise TypeError(
-            f"doses must be a list of odefit.Dose, such as [Dose(time=0.0, amount=100.0)], got {doses!r:.80}."
-        )
-    return doses
-
-
 def _component(index: int | tuple[int, ...], shape: torch.Size, name: str) -> int:
     place = index if isinstance(index, tuple) else (index,) if len(shape) or index != 0 else ()
     whole = all(isinstance(i, int | np.integer) for i in place)

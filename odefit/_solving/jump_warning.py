@@ -79,10 +79,12 @@ def _moving_switches(rhs: Rhs, trace: Trace) -> list[int]:
     return [i for i in unknown if any(depends[x] & (STATE | GRADIENT) for x in operand_slots(trace.calls[i]))]
 
 
+def may_miss_jumps(rhs: Rhs) -> bool:
+    return bool(_moving_switches(rhs, rhs.trace or rhs.tracer.to_trace()))
+
+
 def warn_of_missed_jumps(rhs: Rhs, task: Task, plan: running.Plan) -> None:
     positions = _moving_switches(rhs, rhs.trace or rhs.tracer.to_trace())
-    if not positions:
-        return
     # The search costs milliseconds, so in a fit it runs on the first few solves and then ever more rarely.
     verdict = _verdict(
         (rhs.arguments.function.code, rhs.trace, tuple(rhs.numbers), task.output_shape, task.method, plan)

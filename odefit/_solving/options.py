@@ -36,7 +36,7 @@ class Options(NamedTuple):
     raises: bool
     tightening: float
     cache: bool
-    exact_grid: bool = False  # whether the steps land on nothing but the given breakpoints, as torchdiffeq's do
+    exact_grid: bool  # whether the steps land on nothing but the given breakpoints, as torchdiffeq's do
 
 
 def _choice(name: str, value: Any, valid: Collection[str]) -> str:
@@ -75,8 +75,9 @@ def _absolute(atol: Any) -> Any:
 
 def check_options(
     method: Any, rtol: Any, atol: Any, dt: Any, max_dt: Any, max_steps: Any, sensitivity: Any, checkpoints: Any,
-    engine: Any, on_failure: Any, cache: Any = True,
+    engine: Any, on_failure: Any, cache: Any = True, tableau: Method | None = None, exact_grid: bool = False,
 ) -> Options:  # fmt: skip
+    """`tableau` takes the place of the named method, for those that only `compat` has."""
     if not isinstance(cache, bool):
         raise TypeError(f"cache must be True or False, got {cache!r:.80}.")
     tightening = TIGHTENING.get()
@@ -107,6 +108,6 @@ def check_options(
     rtol = None if rtol is None else check_number("rtol", rtol, "Leave it out for the default.", zero=True)
     atol = None if atol is None else _absolute(atol)
     return Options(
-        chosen, name == "auto", rtol, atol, step, largest, max_steps, sensitivity, checkpoints, engine, raises,
-        tightening, cache,
+        tableau or chosen, name == "auto", rtol, atol, step, largest, max_steps, sensitivity, checkpoints, engine,
+        raises, tightening, cache, exact_grid,
     )  # fmt: skip

@@ -4,7 +4,8 @@ A call's *key* holds f's code, the options, and all about `y0` and `params` but 
 guard checks that f still does the same, and which holds a prepared solve for each set of times, doses and signals.
 """
 
-from collections.abc import Hashable, Sequence
+import ctypes
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from operator import attrgetter
 from typing import Any, NamedTuple
@@ -24,15 +25,17 @@ from .._tracing.rhs import Rhs
 from .._tracing.trace import T_SLOT, Trace, operand_slots, slots_in
 from .accuracy import check_accuracy
 from .engine_choice import choose
-from .options import Options
+from .jump_warning import may_miss_jumps
+from .options import TIGHTENING, Options, check_options
 from .running import Plan
-from .scheduling import build_schedule, schedule_dependencies
+from .scheduling import Dependencies, build_schedule, schedule_dependencies
 from .time_grid import TimeGrid, read_time_grid
 
 # The numbers in the schedules of one entry. Each counts as at least `_MIN_SIZE`, so there are at most 128 of them.
 _MAX_SIZE, _MIN_SIZE = 2**19, 2**12
 # Where the times are this many spans from zero, float32 resolves t more coarsely than its default tolerance.
 _FLOAT32_SPANS = 1000
+_PLAIN = frozenset({str, float, int, bool, type(None)})
 # All of a task after its model and `y0`. This is several times quicker than `replace`.
 _settings = attrgetter(*[each.name for each in fields(Task)][2:])
 
@@ -53,6 +56,7 @@ class PreparedSolve:
     warnings: list[str]
     trace: Trace | None  # rewritten to find its switches and signals in the schedule
     added_inputs: list[Tensor]  # by that rewriting
+    may_miss_jumps: bool
 
     def task_for(self, rhs: Rhs) -> Task:
         trace, task = self.trace, self.task
@@ -61,15 +65,17 @@ class PreparedSolve:
             # A buffer may be refilled before the backward pass reads it, and through NumPy autograd would not notice.
             inputs[: len(rhs.inputs)] = [x if x.requires_grad else x.clone() for x in rhs.inputs]
         batched = rhs.batched if trace is None else trace.batched
-        model = TracedModel(Rhs(rhs.arguments, inputs, batched, rhs.numbers, rhs.tracer, trace))
-        return Task(model, rhs.y0, *_settings(task))
+        model = TracedModel(rhs.arguments, rhs.shape, inputs, batched, rhs.numbers, rhs.tracer, trace, opaque=not trace)
+        return Task(model, rhs.arguments.y0, *_settings(task))
 
 
 class CacheEntry:
     def __init__(self, options: Options) -> None:
+        self.options = options
         self.front_end = FrontEnd(must_trace=options.engine == "native")
         self._grids: Cache[TimeGrid] = Cache(_MAX_SIZE)
         self._solves: Cache[PreparedSolve] = Cache(_MAX_SIZE)
+        self._needed: tuple[Hashable, Dependencies] | None = None
         self._engine_setup: tuple[Hashable, Tolerances, dict[Hashable, Any]] | None = None
 
     def grid(self, timing: Timing) -> TimeGrid:
@@ -81,11 +87,11 @@ class CacheEntry:
             self._grids.put(key, grid, max(grid.outputs.size, _MIN_SIZE))
         return grid
 
-    def prepared(self, rhs: Rhs, timing: Timing, grid: TimeGrid, options: Options) -> PreparedSolve:
-        key = _schedule_key(rhs, timing, grid)
+    def prepared(self, rhs: Rhs, timing: Timing, grid: TimeGrid) -> PreparedSolve:
+        key = self._schedule_key(rhs, timing, grid)
         if key is not None and (known := self._solves.get(key)):
             return known
-        prepared = _prepare(rhs, timing, grid, options)
+        prepared = _prepare(rhs, timing, grid, self.options)
         task, latest = prepared.task, self._engine_setup
         # A fitted dose needs a new schedule in each solve, but the engine need not start afresh.
         if rhs.key is not None:
@@ -98,45 +104,54 @@ class CacheEntry:
             self._solves.put(key, prepared, max(size, _MIN_SIZE))
         return prepared
 
+    def _schedule_key(self, rhs: Rhs, timing: Timing, grid: TimeGrid) -> Hashable:
+        """None if the schedule cannot be kept."""
+        if rhs.trace is None or not grid.remembered:
+            return None
+        structure, latest = (rhs.key, rhs.arguments.member, grid), self._needed
+        if latest is None or latest[0] != structure:
+            latest = self._needed = structure, schedule_dependencies(rhs.trace, grid)
+        _, needed = latest
+        values = [timing.breakpoints, *map(rhs.unrounded, needed.inputs), *map(rhs.numbers.__getitem__, needed.numbers)]
+        if needed.y0:
+            values.append(rhs.y0)
+        for dose in timing.doses:
+            values += dose.time, dose.amount, dose.index, dose.duration
+        fingerprints = tuple(map(_fingerprint, values))
+        return None if None in fingerprints else (structure, fingerprints)
 
-def entry_for(arguments: Arguments, options: Options) -> CacheEntry:
-    if not options.cache:
-        return CacheEntry(options)
-    key = arguments.key, options, torch.is_grad_enabled(), torch.is_inference_mode_enabled(), torch.get_default_dtype()
-    entry: CacheEntry = CACHE.get(key) or CACHE.put(key, CacheEntry(options))
+
+def entry_for(arguments: Arguments, settings: Mapping[str, Any]) -> CacheEntry:
+    """`settings` are the arguments of `check_options`. Plain ones stand for themselves, and are checked only once."""
+    kinds = tuple(map(type, settings.values()))
+    options = (*settings.values(), kinds, TIGHTENING.get()) if _PLAIN.issuperset(kinds) else check_options(**settings)
+    modes = torch.is_grad_enabled(), torch.is_inference_mode_enabled(), torch.get_default_dtype()
+    key = arguments.key(), options, modes
+    entry: CacheEntry | None = CACHE.get(key)
+    if entry is None:
+        entry = CacheEntry(check_options(**settings))
+        if entry.options.cache:
+            CACHE.put(key, entry)
     return entry
-
-
-def _schedule_key(rhs: Rhs, timing: Timing, grid: TimeGrid) -> Hashable:
-    """None if the schedule cannot be kept."""
-    if rhs.key is None or rhs.trace is None or not grid.remembered:
-        return None
-    needed = schedule_dependencies(rhs.trace, grid)
-    values = [timing.breakpoints, *map(rhs.unrounded, needed.inputs), *map(rhs.numbers.__getitem__, needed.numbers)]
-    if needed.y0:
-        values.append(rhs.y0)
-    for dose in timing.doses:
-        values += dose.time, dose.amount, dose.index, dose.duration
-    fingerprints = tuple(map(_fingerprint, values))
-    return None if None in fingerprints else (rhs.key, rhs.member, grid, fingerprints)
 
 
 def _fingerprint(value: Any) -> tuple[object, ...] | None:
     """Equal just for equal values. None for one that is large, is unusual or needs a gradient."""
     kind = type(value)
+    if value is None or kind is float or kind is int or kind is range:
+        return kind, value
     if kind is Tensor or kind is torch.nn.Parameter:
-        try:
-            value = value.numpy()
-        except (RuntimeError, TypeError):  # it needs a gradient, or is no plain array on the CPU
+        is_plain = value.is_cpu and value.layout is torch.strided and not value.is_neg() and value.numel() <= _MAX_SIZE
+        if not is_plain or (value.requires_grad and torch.is_grad_enabled()):
             return None
-    if type(value) is np.ndarray or isinstance(value, np.number):
+        value = value.contiguous()
+        return value.dtype, value.shape, ctypes.string_at(value.data_ptr(), value.nbytes)  # far quicker than by NumPy
+    if kind is np.ndarray or isinstance(value, np.number):
         return (
             (value.dtype, value.shape, value.tobytes())
             if value.dtype.kind in "fiub" and value.size <= _MAX_SIZE
             else None
         )
-    if value is None or kind is float or kind is int or kind is range:
-        return kind, value
     if kind is Batched:
         inner = _fingerprint(value.values)
         return inner and (kind, inner)
@@ -168,17 +183,16 @@ def _prepare(rhs: Rhs, timing: Timing, grid: TimeGrid, options: Options) -> Prep
     members, y0 = count_members(rhs, timing), rhs.y0
     tolerances, limits, warnings = check_accuracy(options, y0.dtype, rhs.shape, grid.longest, grid.resolution)
     rewritten, schedule, slips = build_schedule(rhs, grid, timing.breakpoints, timing.doses, options)
-    task = Task(
-        TracedModel(rewritten), y0, rhs.arguments.y0_batched, schedule, members, options.method, tolerances, limits,
-        options.checkpoints,
-    )  # fmt: skip
+    model, y0_batched = TracedModel(**vars(rewritten), opaque=not rhs.trace), rhs.arguments.y0_batched
+    task = Task(model, y0, y0_batched, schedule, members, options.method, tolerances, limits, options.checkpoints)
     if torch.is_grad_enabled():
         task.differentiated = task.needs_gradient
         refuse_gradient_breaks(rhs.tracer.gradient_breaks, needed_flags(task.differentiated, grid.needs_gradient))
     plan, slow = choose(task, rewritten, options)
     warnings = [*warnings, *slips, *_coarse_time(rewritten, grid), *slow]
+    added, jumps = rewritten.inputs[len(rhs.inputs) :], torch.is_grad_enabled() and may_miss_jumps(rhs)
     bare = replace(task, model=None, y0=None)  # type: ignore[arg-type]
-    return PreparedSolve(bare, plan, warnings, rewritten.trace, rewritten.inputs[len(rhs.inputs) :])
+    return PreparedSolve(bare, plan, warnings, rewritten.trace, added, jumps)
 
 
 def _coarse_time(rhs: Rhs, grid: TimeGrid) -> list[str]:

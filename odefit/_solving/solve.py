@@ -1,21 +1,32 @@
-"""The entry point."""
+"""The entry point, and the route from its arguments to its `Solution`."""
 
-from collections.abc import Callable, Sequence
-from functools import wraps
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial, wraps
 from typing import Any, ParamSpec, TypeVar
 
+import numpy as np
 import torch
+from torch import Tensor
 
-from .._inputs import Dose
-from .._torch_internals import in_forward_ad, in_func_transform
-from .dispatch import dispatch
-from .doses import as_doses
+from .._errors import SolveError, warn
+from .._inputs import Batched, Dose
+from .._ode.controller import Progress, Status
+from .._ode.task import COUNTS, Task
+from .._sensitivities.attach import without_autocast
+from .._torch_internals import in_forward_ad, in_func_transform, may_autocast
+from .._tracing.arguments import Arguments, read_arguments
+from .._tracing.rhs import Rhs
+from . import running
+from .failure import explain
+from .jump_warning import warn_of_missed_jumps
 from .options import check_options
-from .prepared import Timing
-from .solution import Solution
+from .prepared import Timing, count_members, entry_for
+from .solution import Solution, Stats
+from .time_grid import Array, TimeGrid
 
 P = ParamSpec("P")
 T = TypeVar("T")
+Solved = tuple[Solution, SolveError | None]  # with the error that describes its first failure
 
 
 def outside_torch_compile(function: Callable[P, T]) -> Callable[P, T]:
@@ -89,17 +100,139 @@ def solve(
         >>> round(torch.autograd.grad(ys[-1, 0], k)[0].item(), 4)
         -0.7358
     """
-    return _solve(**locals())
+    return solve_with(**locals())
 
 
-def _solve(f: Any, y0: Any, ts: Any, params: Any, t0: Any, breakpoints: Any, doses: Any, **settings: Any) -> Solution:
-    options = check_options(**settings)
+def solve_with(
+    f: Any, y0: Any, ts: Any, params: Any, t0: Any, breakpoints: Any, doses: Any, **settings: Any
+) -> Solution:
+    """`settings` go to `check_options`, and into the cache's key."""
     if in_func_transform() or in_forward_ad():
         raise RuntimeError(
             "solve does not run under torch.func transforms or forward_ad. In place of vmap use odefit.Batched; for "
             "derivatives use torch.autograd.grad or torch.autograd.functional."
         )
-    solution, error = dispatch(f, y0, params, Timing(ts, t0, breakpoints, as_doses(doses)), options)
-    if error is not None and options.raises:
+    timing = Timing(ts, t0, breakpoints, _as_doses(doses))
+    if may_autocast():
+        is_half = isinstance(y0, Tensor) and y0.dtype in (torch.float16, torch.bfloat16)
+        with without_autocast():
+            solution, error = _solve(read_arguments(f, y0.float() if is_half else y0, params), timing, settings)
+    else:
+        solution, error = _solve(read_arguments(f, y0, params), timing, settings)
+    if error is not None and check_options(**settings).raises:
         raise error
     return solution
+
+
+def _as_doses(doses: object) -> Sequence[Dose]:
+    if doses is None or (type(doses) is tuple and not doses):
+        return ()
+    doses = [doses] if isinstance(doses, Dose) else doses
+    if not isinstance(doses, Sequence) or not all(isinstance(dose, Dose) for dose in doses):
+        raise TypeError(
+            f"doses must be a list of odefit.Dose, such as [Dose(time=0.0, amount=100.0)], got {doses!r:.80}."
+        )
+    return doses
+
+
+def _solve(arguments: Arguments, timing: Timing, settings: Mapping[str, Any]) -> Solved:
+    entry = entry_for(arguments, settings)
+    grid = entry.grid(timing)
+    rhs = entry.front_end.rhs(arguments, grid.start)
+    if rhs.trace is None and (members := count_members(rhs, timing)):
+        return _solve_singly(rhs, timing, grid, settings, members)
+    prepared = entry.prepared(rhs, timing, grid)
+    for warning in (*rhs.warnings, *prepared.warnings):
+        warn(warning)
+    task, plan = prepared.task_for(rhs), prepared.plan
+    members, (outcome, method) = task.members, running.run(task, plan)
+    ys, error, ok = outcome.ys, None, [True] * (members or 1)
+    if not outcome.complete:
+        ok = (outcome.progress.status == Status.DONE).tolist()
+        error = explain(task, outcome, ok.index(False))
+        error, ys = _about_members(error, ok) if members else error, _with_start(task, grid, outcome.progress, ys)
+    if prepared.may_miss_jumps and ys.requires_grad and (error is None or not entry.options.raises):
+        warn_of_missed_jumps(rhs, task, plan)
+    if rhs.trace is None:
+        rhs.tracer.release()
+    if grid.order is not None:
+        ys = _in_given_order(ys, grid, members)
+    stats = partial(_stats, outcome.report, members, plan, method)
+    return _solution(timing, grid, ys, ok if members else ok[0], stats, error), error
+
+
+def _stats(report: Array, members: int | None, plan: running.Plan, method: str) -> Stats:
+    counts = report[:, COUNTS].T.astype(np.int64)
+    steps, rejected, evaluations = torch.from_numpy(counts) if members else counts[:, 0].tolist()
+    return Stats(steps, rejected, evaluations, plan.engine, method, plan.sensitivity)
+
+
+def _solution(
+    timing: Timing,
+    grid: TimeGrid,
+    ys: Tensor,
+    ok: bool | list[bool],
+    stats: Callable[[], Stats],
+    error: SolveError | None,
+) -> Solution:
+    batched = isinstance(timing.ts, Batched)
+    message = "Reached the last output time." if error is None else str(error)
+    return Solution(ys, message, stats, ok, grid.ts, batched, timing.ts._mask() if batched else None)
+
+
+def _about_members(error: SolveError, ok: list[bool]) -> SolveError:
+    member, count = ok.index(False), f'{ok.count(False)} of {len(ok)} members failed; on_failure="nan" keeps the others'
+    return SolveError(f"Member {member}: {error} ({count}.)", error.reason, error.time)
+
+
+def _with_start(task: Task, grid: TimeGrid, at: Progress, ys: Tensor) -> Tensor:
+    """A member that fails in its first step still has its outputs at t0."""
+    lost = (at.outputs[:, None] == 0) & (grid.outputs == 0)
+    if not lost.any():
+        return ys
+    shape, rows = task.model.shape, len(lost)
+    start = task.y0.reshape(-1, 1, task.size) + (0 if task.schedule.impulses is None else task.schedule.impulses[:, :1])
+    flat = torch.where(torch.from_numpy(lost).to(ys.device)[..., None], start, ys.reshape(rows, -1, shape.numel()))
+    return flat.view(ys.shape)
+
+
+def _in_given_order(ys: Tensor, grid: TimeGrid, members: int | None) -> Tensor:
+    places = torch.from_numpy(np.argsort(np.asarray(grid.order), axis=1)).to(ys.device)
+    return ys[places[0]] if members is None else ys[torch.arange(members, device=ys.device)[:, None], places]
+
+
+def _of_member(value: Any, member: int) -> Any:
+    if not isinstance(value, Batched):
+        return value
+    return (value.values if isinstance(value.values, Tensor | list | tuple) else np.asarray(value.values))[member]
+
+
+def _solve_singly(rhs: Rhs, timing: Timing, grid: TimeGrid, settings: Mapping[str, Any], members: int) -> Solved:
+    """An f without a trace can only be called for one member at a time."""
+    engine, reason = check_options(**settings).engine, f"f uses {rhs.tracer.graph_break}"
+    if engine == "native":
+        raise ValueError(f'engine="native" cannot compile f: {reason}. Rewrite that line, or use engine="torch".')
+    if engine == "auto":
+        warn(
+            f"{reason}, so the {members} members are solved one by one, which is slow. Use torch.where in place of "
+            '`if`, and keep values as tensors. Or pass engine="torch" to silence this.'
+        )
+
+    def solve_member(member: int) -> Solved:
+        own = partial(_of_member, member=member)
+        doses = [Dose(own(dose.time), own(dose.amount), dose.index, own(dose.duration)) for dose in timing.doses]
+        times = Timing(own(timing.ts), own(timing.t0), own(timing.breakpoints), doses)
+        return _solve(rhs.arguments.of_member(member), times, {**settings, "engine": "torch"})
+
+    solutions, errors = zip(*map(solve_member, range(members)), strict=True)
+    longest = grid.outputs.shape[1]
+    ys = torch.stack([torch.cat([s.ys, *[s.ys[-1:]] * (longest - len(s.ys))]) for s in solutions])
+    ok = [error is None for error in errors]
+    error = next((_about_members(error, ok) for error in errors if error is not None), None)
+    counts: dict[str, Any] = {
+        name: torch.tensor([getattr(s.stats, name) for s in solutions], device="cpu")
+        for name in ("steps", "rejected", "f_evals")
+    }
+    method = "+".join(sorted({s.stats.method for s in solutions}, reverse=True))
+    stats = partial(solutions[0].stats._replace, method=method, **counts)
+    return _solution(timing, grid, ys, ok, stats, error), error

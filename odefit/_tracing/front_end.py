@@ -1,8 +1,7 @@
 """Finds the right-hand side of a solve: by a guard if f does what it did before, and otherwise by tracing it."""
 
 from collections.abc import Hashable, Sequence
-from dataclasses import replace
-from typing import NamedTuple
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -23,21 +22,23 @@ KEPT = "a tensor that it keeps after the call"
 _MAX_VARIANTS = 64  # of one f, such as the closures that a loss makes for its experiments
 
 
-class _Variant(NamedTuple):
-    """A trace of f, with one set of Python numbers, which a second call has repeated."""
+@dataclass
+class _Variant:
+    """A trace of f with one set of Python numbers, and what its calls showed."""
 
-    key: Hashable
     trace: Trace
-    numbers: list[float]
-    tracer: Tracer
+    key: Hashable
+    shape: torch.Size
     placement: Placement
-    guard: Guard | None
     warnings: list[str]
+    tracer: Tracer
+    side_effect: Site | None  # what the trace would lose
+    repeats: bool = True  # whether a second call did the same as the first
+    guard: Guard | None = None
 
     def rhs(self, arguments: Arguments, inputs: list[Tensor]) -> Rhs:
-        return Rhs(
-            arguments, inputs, self.trace.batched, self.numbers, self.tracer, self.trace, self.key, self.warnings
-        )
+        trace, tracer = self.trace, self.tracer
+        return Rhs(arguments, self.shape, inputs, trace.batched, tracer.numbers, tracer, trace, self.key, self.warnings)
 
 
 class FrontEnd:
@@ -59,71 +60,70 @@ class FrontEnd:
             inputs = latest.guard.check(placed, time)
             if inputs is not None:
                 return latest.rhs(placed, inputs)
-        return self._trace(arguments, time, latest)
-
-    def _trace(self, arguments: Arguments, time: float, latest: _Variant | None) -> Rhs:
         arguments, tracer = _first_call(arguments, time)
         if tracer.graph_break is not None:
             return untraced(arguments, tracer)
-        inputs, numbers, structure = tracer.inputs, tracer.numbers, tracer.structure
-        trace = CACHE.get(structure) or CACHE.put(structure, tracer.to_trace())
-        if tracer.y.is_cpu and precision.needs_check(trace):
-            tracer.by_value |= any(x.dtype != tracer.y.dtype for x in inputs)
-            trace = precision.checked(trace, tracer.values, inputs)
-        key = trace, tuple(x.requires_grad for x in inputs)
-        first = _Variant(key, trace, numbers, tracer, arguments.placement, None, arguments.function.swapped_arguments())
-        known, effect = self._variants.get((key, repr(numbers))), tracer.side_effect
-        if any(flags & DYNAMIC for flags in tracer.release_and_find_kept()):
-            effect = effect or arguments.function.site(KEPT)
-        outdated = known is latest and known is not None and known.guard is not None and known.guard.failed
-        if effect is None and known is not None and not outdated:
-            self._latest = known
-            return known.rhs(arguments, inputs)
-
-        self._latest = None
-        # A guard that fails at once, although f's trace is the same, would do so again.
-        wants_guard = not (outdated and known is not None and known.guard is not None and known.guard.passes == 0)
-        variant, effect = (
-            (first, effect) if effect else self._repeat(arguments, time, first, structure, inputs, wants_guard)
-        )
-        if variant is not None and effect is None:
+        inputs, structure = tracer.inputs, tracer.structure
+        variant = _variant_of(arguments, tracer, structure)
+        if variant.side_effect is None:
+            variant = self._confirmed(variant, arguments, time, structure, inputs)
+        if variant.side_effect is None:
             return variant.rhs(arguments, inputs)
-        if variant is not None and self._must_trace:
-            return replace(variant.rhs(arguments, inputs), key=None, warnings=[*variant.warnings, _lost(effect)])
+        if self._must_trace and variant.repeats:
+            lost = (
+                f'f uses {variant.side_effect}, but with engine="native" it is only called at the start, so what would '
+                'happen at every later stage is lost. Use engine="torch" to have f called at each.'
+            )
+            return replace(variant.rhs(arguments, inputs), warnings=[*variant.warnings, lost])
         tracer = trace_call(arguments, time, arguments.state)
-        tracer.graph_break = tracer.side_effect = effect
+        tracer.graph_break = tracer.side_effect = variant.side_effect
         return untraced(arguments, tracer)
 
-    def _repeat(
-        self, arguments: Arguments, time: float, first: _Variant, structure: Hashable, inputs: Sequence[Tensor],
-        wants_guard: bool,
-    ) -> tuple[_Variant | None, Site | None]:  # fmt: skip
-        """Call f again. The variant is None if the calls differ; the site names what a trace would lose."""
-        function, second = arguments.function, GuardTracer()
+    def _confirmed(
+        self, variant: _Variant, arguments: Arguments, time: float, structure: Hashable, inputs: Sequence[Tensor]
+    ) -> _Variant:
+        """Call f a second time, which shows its side effects and gives its guard, unless that was done before."""
+        identity = variant.key, repr(variant.tracer.numbers)
+        known = self._variants.get(identity)
+        failed = known.guard if known and known is self._latest and known.guard and known.guard.failed else None
+        if known and not failed:
+            self._latest = known
+            return known
+        function, first, second = arguments.function, variant.tracer, GuardTracer()
         before = PythonState(function.f, function.form)
         trace_call(arguments, time, arguments.state, second)
-        change = PythonState(function.f, function.form).change_since(before)
-        if not (
+        variant.repeats = (
             second.structure == structure
             and repr(second.numbers) == repr(first.numbers)
             and all(a is b or ((a == b) | (a != a)).all() for a, b in zip(inputs, second.inputs, strict=True))
-        ):
-            return None, function.site("values that change from call to call")
-        second.by_value |= first.tracer.by_value
-        guard = second.guard(first.trace, inputs)
-        keeps_constants = second.release_and_find_kept()
-        variant = first._replace(tracer=second, guard=guard if wants_guard and not keeps_constants else None)
-        # A guard cannot see a draw that seldom matters, so an f that may begin to draw is checked in every solve.
-        if change is None and not before.may_draw:
-            self._latest = self._variants.put((first.key, repr(first.numbers)), variant)
-        return variant, None if change is None else function.site(change)
+        )
+        self._latest = None
+        if not variant.repeats:
+            variant.side_effect = function.site("values that change from call to call")
+            return variant
+        second.by_value |= first.by_value
+        variant.tracer, variant.guard = second, second.guard(variant.trace, inputs)
+        # A guard that never held, although the trace stayed the same, would fail again.
+        if second.release_and_find_kept() or (failed and not failed.passes):
+            variant.guard = None
+        if change := PythonState(function.f, function.form).change_since(before):
+            variant.side_effect = function.site(change)
+        elif not before.may_draw:  # a guard cannot see a draw that seldom matters, so such an f is always called twice
+            self._latest = self._variants.put(identity, variant)
+        return variant
 
 
-def _lost(effect: Site | None) -> str:
-    return (
-        f'f uses {effect}, but with engine="native" it is only called at the start, so what would happen at every '
-        'later stage is lost. Use engine="torch" to have f called at each.'
-    )
+def _variant_of(arguments: Arguments, tracer: Tracer, structure: Hashable) -> _Variant:
+    """Releases the tracer. All calls of one structure share one trace, and so their kernels."""
+    function, shape = arguments.function, tracer.y.shape
+    trace = CACHE.get(structure) or CACHE.put(structure, tracer.to_trace())
+    if tracer.y.is_cpu and precision.needs_check(trace):
+        tracer.by_value |= any(x.dtype != tracer.y.dtype for x in tracer.inputs)
+        trace = precision.checked(trace, tracer.values, tracer.inputs)
+    key = trace, tuple(x.requires_grad for x in tracer.inputs)
+    keeps = any(flags & DYNAMIC for flags in tracer.release_and_find_kept())
+    side_effect = tracer.side_effect or (function.site(KEPT) if keeps else None)
+    return _Variant(trace, key, shape, arguments.placement, function.swapped_arguments(), tracer, side_effect)
 
 
 def _first_call(arguments: Arguments, time: float) -> tuple[Arguments, Tracer]:

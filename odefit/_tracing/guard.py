@@ -18,8 +18,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from .._torch_internals import compiled_functions_run_eagerly, next_node
-from .arguments import Arguments
-from .function import UserFunction
+from .arguments import Arguments, UserFunction
 from .operations import describe
 from .rhs import fresh_point
 from .trace import T_SLOT, Y_SLOT, Trace

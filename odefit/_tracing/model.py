@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from torch import Tensor
@@ -20,44 +21,39 @@ _MAPPED = CASTS | COMPILED | LIKE
 _ROOTS_AND_LOGS = frozenset({"sqrt", "rsqrt", "pow", "log", "log2", "log10", "xlogy"})
 
 
-class TracedModel(Model):
-    def __init__(self, rhs: Rhs) -> None:
-        self.rhs, self.opaque = rhs, rhs.trace is None
-        self.shape, self.inputs, self.numbers = rhs.shape, rhs.inputs, rhs.numbers
-
-    @property
-    def batched(self) -> tuple[bool, ...]:  # type: ignore[override]
-        return self.rhs.batched  # an opaque f may add to them
+@dataclass
+class TracedModel(Rhs, Model):
+    opaque: bool = False
 
     @property
     def names(self) -> Sequence[str]:
-        parameters = self.rhs.arguments.function.names
-        captured = len(self.inputs if self.opaque else self.rhs.tracer.input_slots) - len(parameters)
+        parameters = self.arguments.function.names
+        captured = len(self.inputs if self.opaque else self.tracer.input_slots) - len(parameters)
         switches = len(self.inputs) - len(parameters) - captured  # rewriting the trace adds these
         return [*parameters, *(f"captured {i}" for i in range(captured)), *(f"switch {i}" for i in range(switches))]
 
     @property
     def graph(self) -> Graph | None:
-        return None if self.rhs.trace is None else analyse(self.rhs.trace).graph
+        return None if self.trace is None else analyse(self.trace).graph
 
     def evaluator(self, usage: Usage) -> Evaluator:
-        rhs = self.rhs
-        return Called(rhs, usage) if rhs.trace is None else Replayed(rhs, rhs.trace, usage.ensemble)
+        return Called(self, usage) if self.trace is None else Replayed(self, self.trace, usage.ensemble)
 
     def select(self, members: Tensor) -> "TracedModel":
-        return TracedModel(self.rhs.select(members))
+        inputs = [x[members.to(x.device)] if varies else x for x, varies in zip(self.inputs, self.batched, strict=True)]
+        return replace(self, inputs=inputs)
 
     def rounding(self) -> float:
-        return (self.rhs.trace or self.rhs.tracer.to_trace()).rounding()
+        return (self.trace or self.tracer.to_trace()).rounding()
 
     def vmap_cost(self) -> TorchCost | None:
-        trace = self.rhs.trace
+        trace = self.trace
         if trace is None or not all(map(_maps, trace.calls)):
             return None
         return TorchCost(len(trace.calls), replay_of(trace, self.batched).widest)
 
     def has_roots(self) -> bool:
-        tracer = self.rhs.tracer
+        tracer = self.tracer
         return any(
             describe(call.function).name in _ROOTS_AND_LOGS
             and any(type(x) is int and tracer.depends[x] & STATE for x in call.args)

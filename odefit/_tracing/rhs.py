@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -16,12 +16,13 @@ from .trace import Site, Trace
 from .tracer import Tracer
 
 
-@dataclass(slots=True)
+@dataclass
 class Rhs:
     arguments: Arguments
+    shape: torch.Size  # of one member's state
     inputs: list[Tensor]  # the parameters, then captured tensors
     batched: tuple[bool, ...]
-    numbers: list[float]
+    numbers: Sequence[float]
     tracer: Tracer  # of the traced call. Without a trace it holds that call's values until the solve returns.
     trace: Trace | None = None  # None if f must be called at every stage, as `tracer.graph_break` explains
     key: Hashable = None  # equal for right-hand sides that differ only in their values; None without a trace
@@ -32,11 +33,6 @@ class Rhs:
         return self.arguments.y0
 
     @property
-    def shape(self) -> torch.Size:
-        """That of one member's state."""
-        return self.y0.shape[1:] if self.arguments.y0_batched else self.y0.shape
-
-    @property
     def member(self) -> int | None:
         return self.arguments.member
 
@@ -44,10 +40,6 @@ class Rhs:
         """An input at the precision that the user gave it in, which a switch time needs beside a float32 state."""
         is_parameter = position < len(self.arguments.parameters)
         return self.arguments.unrounded(position) if is_parameter else self.inputs[position]
-
-    def select(self, members: Tensor) -> "Rhs":
-        inputs = [x[members.to(x.device)] if varies else x for x, varies in zip(self.inputs, self.batched, strict=True)]
-        return replace(self, inputs=inputs)
 
     def site(self, position: int) -> Site:
         """The user's line that made a call of the trace."""
@@ -89,7 +81,15 @@ def untraced(arguments: Arguments, tracer: Tracer) -> Rhs:
         known = {id(x) for x in (tracer.t, tracer.y, *inputs)}
         inputs += [x for x in reached_leaves(tensors_in(tracer.returned), tracer.first_node)[0] if id(x) not in known]
     batched = (*tracer.batched, *[False] * (len(inputs) - len(tracer.batched)))
-    return Rhs(arguments, inputs, batched, tracer.numbers, tracer, warnings=arguments.function.swapped_arguments())
+    return Rhs(
+        arguments,
+        tracer.y.shape,
+        inputs,
+        batched,
+        tracer.numbers,
+        tracer,
+        warnings=arguments.function.swapped_arguments(),
+    )
 
 
 def reached_leaves(results: Sequence[Tensor], first_node: int) -> tuple[list[Tensor], bool]:

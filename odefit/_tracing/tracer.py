@@ -10,9 +10,9 @@ from torch.overrides import TorchFunctionMode
 
 from .._inputs import Batched, tensors_in
 from .._torch_internals import compiled_functions_run_eagerly, in_func_transform, view_base
+from .arguments import UserFunction
 from .checks import Read, check_result
 from .effects import is_reporting
-from .function import UserFunction
 from .operations import CASTS, COMPILED, FROM_DATA, LIKE, PRODUCTS, SHAPED_AS, TRAINING, Kind, Operation, describe
 from .safe_slopes import CLAMPS
 from .trace import DYNAMIC, GRADIENT, LITERAL, STATE, TIME, VARYING, Y_SLOT, Call, Template, safe_form
