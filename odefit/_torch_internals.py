@@ -56,6 +56,11 @@ def concatenate_flat(tensors: Sequence[Tensor]) -> Tensor:
     return flat
 
 
+def extension_library() -> str | None:
+    """The file of torch's extension module, which links to its OpenMP. None, to ctypes, is the program itself."""
+    return getattr(torch._C, "__file__", None)
+
+
 def backward_node_class(name: str) -> type | None:
     """The class of autograd's nodes that has this name, such as "MulBackward0", or None."""
     return getattr(_node_classes, name, None)

@@ -1,53 +1,87 @@
 """Imports run one way: between files, and between the package's parts."""
 
-import ast
-from graphlib import TopologicalSorter
-from pathlib import Path
+from graphlib import CycleError, TopologicalSorter
 
-ROOT = Path(__file__).parents[1]
-FIT_SIDE = {"optimizers", "_fitting", "callbacks", "_inference", "_problem", "_search", "_analysis"}
+import pytest
+
+from tests.source import SOURCE, imports, planted
+
+# From the bottom up. A part may import from the rows before its own. Parts that are joined by spaces count as one;
+# the others of a row stand side by side, and none of them imports another.
+LAYERS = [
+    ["_errors _trees _torch_internals _cache _inputs _signal _randomness"],
+    ["_ir"],
+    ["_ode", "_checkpoints"],
+    ["_tracing", "_native", "_eager"],
+    ["_sensitivities"],
+    ["_solving"],
+    ["compat _compat", "_neural", "debug"],
+    ["optimizers"],
+    ["_fitting callbacks"],
+    ["_inference"],
+    ["_problem"],
+    ["_search"],
+    ["_analysis", "__init__"],
+]
+PLACES = {part: (row, group) for row, groups in enumerate(LAYERS) for group in groups for part in group.split()}
+HELPERS = set(LAYERS[0][0].split())
+# These may import less than their place allows.
+FIT_NEEDS = {*HELPERS, "optimizers", "_sensitivities"}  # it never calls the solver, but reads a solve's autograd node
+ONLY = {"_ir": set(), "optimizers": set(), "_fitting": FIT_NEEDS, "callbacks": FIT_NEEDS}
+LIBRARIES_BARRED = {
+    "_ir": {"torch", "llvmlite"},
+    "_ode": {"llvmlite"},
+    "_tracing": {"llvmlite"},
+    "_eager": {"llvmlite"},
+}
 
 
-def module_name(path):
-    parts = path.relative_to(ROOT).with_suffix("").parts
-    parts = parts[1:] if parts[0] == "odefit" else parts
-    return parts[:-1] if parts[-1] == "__init__" else parts
+def may_import(part, other):
+    is_below = PLACES[other][0] < PLACES[part][0]
+    return PLACES[other] == PLACES[part] or (is_below and other in ONLY.get(part, PLACES))
 
 
-FILES = {module_name(path): path for name in ("odefit", "optimizers") for path in (ROOT / name).rglob("*.py")}
+def import_faults(source, names):
+    for name in names:
+        part, file = name[0], "/".join(name)
+        for (other, *_), relative in imports(source, name):
+            if not relative and other in ("odefit", "optimizers"):
+                yield f"{file} imports {other} absolutely"
+            elif not relative and other in LIBRARIES_BARRED.get(part, ()):
+                yield f"{file} imports the library {other}"
+            elif relative and not may_import(part, other):
+                yield f"{file} imports {other}"
 
 
-def imported(name, path):
-    """The modules of the package that a file imports, also inside functions and for type checkers."""
-    package = name if path.stem == "__init__" else name[:-1]
-    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
-        if isinstance(node, ast.ImportFrom) and node.level:
-            source = (*package[: len(package) + 1 - node.level], *filter(None, (node.module or "").split(".")))
-            yield from ((*source, each.name) if (*source, each.name) in FILES else source for each in node.names)
+def test_every_part_has_its_layer():
+    assert {name[0] for name in SOURCE} == set(PLACES)
 
 
-IMPORTS = {name: set(imported(name, path)) for name, path in FILES.items()}
-PARTS = {name[0]: set() for name in FILES if name}
-for name, others in IMPORTS.items():
-    if name:
-        PARTS[name[0]] |= {other[0] if other else "odefit" for other in others} - {name[0]}
+def test_imports_run_downwards():
+    assert not list(import_faults(SOURCE, SOURCE))
+
+
+@pytest.mark.parametrize(
+    ("file", "line", "fault"),
+    [
+        ("_ode/steps", "from .._solving.solve import solve", "imports _solving"),
+        ("_ode/steps", "def late():\n    from .. import _native", "imports _native"),
+        ("_native/kernel", "from .._tracing import trace", "imports _tracing"),
+        ("_errors", "from . import solve", "imports __init__"),
+        ("_fitting/fit", "from .._solving import solve", "imports _solving"),
+        ("optimizers/_adam", "from .._errors import warn", "imports _errors"),
+        ("_solving/solve", "from odefit._ir import graph", "imports odefit absolutely"),
+        ("_solving/solve", "import odefit._errors", "imports odefit absolutely"),
+        ("_ir/graph", "import torch", "imports the library torch"),
+    ],
+)
+def test_a_planted_import_is_found(file, line, fault):
+    assert list(import_faults(planted(file, line), [tuple(file.split("/"))])) == [f"{file} {fault}"]
 
 
 def test_no_file_imports_itself_by_way_of_others():
-    order = list(TopologicalSorter(IMPORTS).static_order())
-    assert order.index(("_fitting", "layout")) < order.index(("_fitting", "fit")) < order.index(())
-
-
-def test_no_part_imports_itself_by_way_of_others():
-    order = list(TopologicalSorter(PARTS).static_order())
-    assert order.index("_ode") < order.index("_solving") < order.index("_inference")
-    assert order.index("_fitting") < order.index("_inference") < order.index("_problem") < order.index("_search")
-
-
-def test_the_solver_knows_nothing_of_fitting():
-    assert {part for part, others in PARTS.items() if others & FIT_SIDE} <= FIT_SIDE
-
-
-def test_fitting_never_calls_the_solver():
-    assert not PARTS["_fitting"] & {"_solving", "_tracing", "_native", "_eager", "_ode"}
-    assert not PARTS["optimizers"]
+    needs = {name: {other for other, relative in imports(SOURCE, name) if relative} for name in SOURCE}
+    TopologicalSorter(needs).prepare()
+    needs["_ir", "graph"].add(("_ir", "derivatives"))
+    with pytest.raises(CycleError):
+        TopologicalSorter(needs).prepare()

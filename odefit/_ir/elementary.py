@@ -7,10 +7,15 @@ import math
 from collections.abc import Callable, Sequence
 
 from . import graph as g
-from .graph import F64, Node, apply
+from .graph import F32, F64, Node, apply
 
 # ln 2 in two parts; the first has so few bits that its product with an exponent is exact (Cody and Waite, 1980).
-_LN2 = {True: (0.6931471803691238, 1.9082149292705877e-10), False: (0.693359375, -2.1219444005469057e-4)}
+_LN2 = {F64: (0.6931471803691238, 1.9082149292705877e-10), F32: (0.693359375, -2.1219444005469057e-4)}
+# The terms after which each series' remainder is below the rounding error, on the reduced interval.
+_EXP_TERMS, _LOG_TERMS = {F64: 12, F32: 6}, {F64: 10, F32: 4}
+_EXP_RANGE = {F64: (-746.0, 710.0), F32: (-104.0, 89.0)}  # beyond it, exp is zero or infinite
+_MODERATE = 40.0  # beyond this, e^x and 1 are too far apart for either to change the other
+_NEAR_SUBNORMAL = 1e-30  # a number below this is scaled up before its bits are read
 
 
 def _polynomial(x: Node, coefficients: Sequence[float]) -> Node:
@@ -24,10 +29,10 @@ def _polynomial(x: Node, coefficients: Sequence[float]) -> Node:
 
 def _reduce(x: Node) -> tuple[Node, Node]:
     """k and e^r - 1, where x = k ln 2 + r."""
-    high, low = _LN2[x.dtype == F64]
+    high, low = _LN2[x.dtype]
     k = apply("round", x * (1 / math.log(2)))
     r = apply("fma", k, -low, apply("fma", k, -high, x))
-    series = [1 / math.factorial(i) for i in range(2, 14 if x.dtype == F64 else 8)]
+    series = [1 / math.factorial(i + 2) for i in range(_EXP_TERMS[x.dtype])]
     return k, apply("fma", r * r, _polynomial(r, series), r)
 
 
@@ -36,7 +41,7 @@ def _clip(x: Node, low: float, high: float) -> Node:
 
 
 def _exp(x: Node) -> Node:
-    k, excess = _reduce(_clip(x, -746.0, 710.0) if x.dtype == F64 else _clip(x, -104.0, 89.0))
+    k, excess = _reduce(_clip(x, *_EXP_RANGE[x.dtype]))
     half = g.floor(0.5 * k)  # two factors reach the subnormal numbers and overflow
     return (1 + excess) * apply("power_of_two", half) * apply("power_of_two", k - half)
 
@@ -48,23 +53,24 @@ def _moderate_expm1(x: Node) -> Node:
 
 
 def _expm1(x: Node) -> Node:
-    return apply("copysign", g.where(abs(x) < 40, _moderate_expm1(_clip(x, -40.0, 40.0)), _exp(x) - 1), x)
+    value = g.where(abs(x) < _MODERATE, _moderate_expm1(_clip(x, -_MODERATE, _MODERATE)), _exp(x) - 1)
+    return apply("copysign", value, x)
 
 
 def _tanh(x: Node) -> Node:
-    grown = _moderate_expm1(2 * g.where(abs(x) > 20, 20.0, abs(x)))
+    grown = _moderate_expm1(g.minimum(2 * abs(x), _MODERATE))
     return apply("copysign", grown / (grown + 2), x)
 
 
 def _log(x: Node) -> Node:
-    high, low = _LN2[x.dtype == F64]
-    tiny = x < 1e-30
+    high, low = _LN2[x.dtype]
+    tiny = x < _NEAR_SUBNORMAL
     normal = g.where(tiny, x * 2.0**64, x)
     mantissa, k = apply("mantissa", normal), apply("exponent", normal) - g.where(tiny, 64.0, 0.0)
     upper = mantissa > math.sqrt(2)
     mantissa, k = g.where(upper, 0.5 * mantissa, mantissa), k + upper
     s = (mantissa - 1) / (mantissa + 1)  # log m = 2 atanh s
-    series = [2 / (2 * i + 3) for i in range(10 if x.dtype == F64 else 4)]
+    series = [2 / (2 * i + 3) for i in range(_LOG_TERMS[x.dtype])]
     value = apply("fma", k, high, apply("fma", s * s * s, _polynomial(s * s, series), apply("fma", k, low, 2 * s)))
     return g.where(x > 0, g.where(x < math.inf, value, x), g.where(g.eq(x, 0), -math.inf, math.nan))
 

@@ -11,7 +11,7 @@ A node is a flat array of fixed size. The operations are:
 - `factor` and `solve`: the LU factors of a matrix that is given as a linear function, and a solve with them.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Union
 
@@ -37,10 +37,13 @@ ELEMENTWISE = STANDARD | {
     *("power_of_two", "exponent", "mantissa"),  # work on a number's bits, with no derivative
 }
 _MAX_MULTIPLIED_POWER = 16  # the rounding error of repeated multiplication grows with the power
-_INLINED_COST = 48  # a function with more operations than this is compiled once and called
+_MAX_INLINED_COST = 48  # a function with more operations than this is compiled once and called
+_LOOP_COST = 6  # a short array is unrolled, and a long one is a loop that takes about this much code
 
 
 class Node:
+    """An operation on operands. What `attr` holds depends on the operation: see the function that makes it."""
+
     __slots__ = ("args", "attr", "dtype", "op", "size")
 
     def __init__(self, op: str, args: Sequence["Node"], size: int, dtype: str, attr: Any = None) -> None:
@@ -114,7 +117,7 @@ def const(value: float, dtype: str) -> Node:
     return Node("const", (), 1, dtype, float(value))
 
 
-def table(values: Any, dtype: str) -> Node:
+def table(values: Sequence[float] | NDArray[np.number], dtype: str) -> Node:
     return Node("table", (), len(values), dtype, np.asarray(values, dtype=np.float64))
 
 
@@ -236,21 +239,25 @@ def substitute(outputs: Sequence[Node], replacements: dict[Node, Node]) -> list[
     return [new[node] for node in outputs]
 
 
+def _cost(node: Node) -> int:
+    """Roughly how much code the node takes."""
+    own = min(node.size, _LOOP_COST) if node.args and node.op != "route" else 0
+    return own + _MAX_INLINED_COST if node.op in ("call", "contract") else own
+
+
 @dataclass(eq=False)
 class Function:
+    """The outputs as a function of the input leaves. `derivatives` keeps those that have been worked out."""
+
     inputs: list[Node]
     outputs: list[Node]
-    derivatives: dict[Any, "Function"] = field(default_factory=dict)
+    derivatives: dict[Hashable, "Function"] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        nodes = [node for node in topological(self.outputs) if node.args]
-        # The amount of code: a short array is unrolled, and a long one is a loop.
-        self.cost = sum(
-            _INLINED_COST * (x.op in ("call", "contract")) + min(x.size, 6) * (x.op != "route") for x in nodes
-        )
+        self.cost = sum(map(_cost, topological(self.outputs)))
 
     def __call__(self, *args: Node) -> list[Node]:
-        if self.cost <= _INLINED_COST:
+        if self.cost <= _MAX_INLINED_COST:
             return substitute(self.outputs, dict(zip(self.inputs, args, strict=True)))
         return self.call(*args)
 

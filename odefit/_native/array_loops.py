@@ -1,6 +1,7 @@
 """Loops for routes and contractions over arrays in memory."""
 
 import contextlib
+from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterator
 
@@ -9,7 +10,9 @@ import numpy as np
 from .._ir.graph import Index, Loops
 from .llvm_builder import Code, Offset, vector
 
-_MOST_UNROLLED = 6
+# Up to this many single moves, or this many loops, are written out. More are driven by a table, to keep the code short.
+_MAX_UNROLLED_MOVES, _MAX_UNROLLED_LOOPS = 6, 2
+_ACCUMULATORS = 4  # independent sums, which hide the latency of a multiply-add
 
 
 def _split_into_runs(source: Index, target: Index) -> dict[tuple[int, int, int], list[tuple[int, int]]]:
@@ -17,10 +20,10 @@ def _split_into_runs(source: Index, target: Index) -> dict[tuple[int, int, int],
     runs = defaultdict(list)
     strides = np.stack([np.diff(source), np.diff(target)], axis=1)
     # changes[k] is the last element of a stretch whose strides agree.
-    changes = np.append(np.flatnonzero((strides[1:] != strides[:-1]).any(axis=1)) + 1, len(source) - 1)
+    changes = np.append(np.flatnonzero((strides[1:] != strides[:-1]).any(axis=1)) + 1, len(source) - 1).tolist()
     start = 0
     while start < len(source):
-        last = int(changes[np.searchsorted(changes, start, side="right")]) if start < len(source) - 1 else start
+        last = changes[bisect_right(changes, start)] if start < len(source) - 1 else start
         last = last if last - start >= 2 else start
         step = (int(strides[start, 0]), int(strides[start, 1])) if last > start else (0, 0)
         runs[last - start + 1, *step].append((int(source[start]), int(target[start])))
@@ -55,7 +58,7 @@ def route(code: Code, array: str, source: Index, out: str, target: Index, dtype:
 
     for (length, source_stride, target_stride), starts in _split_into_runs(source, target).items():
         run = code.module.run(dtype) if {source_stride, target_stride} <= {0, 1} else 1
-        for first, place in _each_start(code, starts, _MOST_UNROLLED if length == 1 else 2):
+        for first, place in _each_start(code, starts, _MAX_UNROLLED_MOVES if length == 1 else _MAX_UNROLLED_LOOPS):
             if target_stride or length == 1:
                 for i, count in code.runs(length, run):
                     put(
@@ -64,13 +67,13 @@ def route(code: Code, array: str, source: Index, out: str, target: Index, dtype:
                         count,
                     )
                 continue
-            sums = _Sums(code, dtype, length, run)
+            sums = _Accumulator(code, dtype, length, run)
             for i, count in code.runs(length, run):
                 sums.add(take(code.add(first, i, source_stride), source_stride, count), None, count)
             put(sums.folded(), place, 1)
 
 
-class _Sums:
+class _Accumulator:
     """Running sums in registers: one for the full runs of a loop and one for its rest."""
 
     def __init__(self, code: Code, dtype: str, length: int, run: int) -> None:
@@ -103,7 +106,8 @@ def contract(code: Code, a: str, b: str, out: str, loops: Loops, dtype: str) -> 
     along = max(contiguous, key=lambda d: extents[d], default=None)
     length = 1 if along is None else extents[along]
     run = code.module.run(dtype) if along is not None else 1
-    run *= 4 if length >= 8 * run else 1  # independent sums hide the latency of a multiply-add
+    if length >= 2 * _ACCUMULATORS * run:
+        run *= _ACCUMULATORS
     steps = [0 if along is None else stride[along] for stride in strides]
 
     @contextlib.contextmanager
@@ -118,7 +122,7 @@ def contract(code: Code, a: str, b: str, out: str, loops: Loops, dtype: str) -> 
     def moved(offsets: list[Offset], i: Offset) -> list[Offset]:
         return [code.add(offset, i, step) for offset, step in zip(offsets, steps, strict=True)]
 
-    def multiply(sums: _Sums, offsets: list[Offset], count: int) -> None:
+    def multiply(sums: _Accumulator, offsets: list[Offset], count: int) -> None:
         x, y = (
             code.load(array, offset, dtype, count)
             if step
@@ -130,12 +134,12 @@ def contract(code: Code, a: str, b: str, out: str, loops: Loops, dtype: str) -> 
     with nest(False, [0, 0, 0]) as outer:
         if steps[2] or along is None:
             for i, count in code.runs(length, run):
-                sums, start = _Sums(code, dtype, count, count), moved(outer, i)
+                sums, start = _Accumulator(code, dtype, count, count), moved(outer, i)
                 with nest(True, start) as inner:
                     multiply(sums, inner, count)
                 code.store(sums.get(count), out, start[2], dtype, count)
         else:
-            sums = _Sums(code, dtype, length, run)
+            sums = _Accumulator(code, dtype, length, run)
             with nest(True, outer) as inner:
                 for i, count in code.runs(length, run):
                     multiply(sums, moved(inner, i), count)

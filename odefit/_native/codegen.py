@@ -12,15 +12,16 @@ from .._ir import unrolled_lu
 from .._ir.graph import ELEMENTWISE, F64, Function, Node
 from . import array_loops, linear_solver
 from .instructions import constant, inline, instruction
-from .llvm_builder import BYTES, SCALARS, Code, Module, Offset, number, vector
+from .llvm_builder import BYTES, SCALARS, SHORT, Code, Module, Offset, number, vector
 
-SHORT = 4  # the longest array that is kept in registers
-_MOST_UNROLLED_TERMS = 32
-_MOST_FUSED = 200
+# These only choose between forms of code that compute the same.
+_MAX_UNROLLED_MOVES = 2 * SHORT  # from one operand of a route; more take a loop
+_MAX_UNROLLED_TERMS = 32  # of a contraction; more take loops
+_MAX_FUSED = 200  # operations in one loop; a longer body spills registers and compiles slowly
 
 
-def _merge_repeats(outputs: Sequence[Node]) -> list[Node]:
-    """Common subexpressions become one node, and operations that only steer derivatives go."""
+def _eliminate_common_subexpressions(outputs: Sequence[Node]) -> list[Node]:
+    """Also drops the operations that only steer derivatives."""
     known: dict[object, Node] = {}
     new: dict[Node, Node] = {}
     for node in g.topological(outputs):
@@ -43,7 +44,7 @@ class Block:
         self, code: Code, outputs: Sequence[Node], leaves: Mapping[Node, str], places: Sequence[str | None] = ()
     ) -> None:
         self.code, self.lanes = code, code.lanes
-        self.outputs = _merge_repeats(outputs)
+        self.outputs = _eliminate_common_subexpressions(outputs)
         self._memory = dict(leaves)
         self._registers: dict[Node, list[str]] = {}
         self._results: dict[Node, list[str]] = {}
@@ -75,7 +76,7 @@ class Block:
             self.store(node, self._memory[node])
         return self._memory[node]
 
-    def detach(self, node: Node) -> None:
+    def unalias(self, node: Node) -> None:
         """Make the node's value independent of the leaves' memory, which is about to be overwritten."""
         if node.size <= SHORT:
             self._registers[node] = [self.element(node, i) for i in range(node.size)]
@@ -99,7 +100,7 @@ class Block:
         if node.op not in ELEMENTWISE:
             getattr(self, f"_{node.op}")(node)
         elif node.size > SHORT:
-            if len(self._waiting[node.size]) >= _MOST_FUSED:
+            if len(self._waiting[node.size]) >= _MAX_FUSED:
                 self._fuse(node.size)
             self._waiting[node.size][node] = None
         else:
@@ -132,7 +133,7 @@ class Block:
         if node.size <= SHORT:
             self._registers[node] = [constant(value, node.dtype) for value in node.attr]
         else:
-            padded = np.repeat(np.pad(node.attr, (0, 16)), self.lanes)
+            padded = np.repeat(np.pad(node.attr, (0, self.code.module.run(node.dtype))), self.lanes)
             self._memory[node] = self.code.module.constant(SCALARS[node.dtype], [number(x, node.dtype) for x in padded])
 
     def _add(self, a: str | None, b: str, dtype: str) -> str:
@@ -141,7 +142,9 @@ class Block:
     def _route(self, node: Node) -> None:
         code, dtype, parts = self.code, node.dtype, list(zip(node.args, node.attr, strict=True))
         targets = np.concatenate([np.empty(0, dtype=np.int64), *(target for _, target in node.attr)])
-        if node.size <= SHORT and all(arg.size <= SHORT or len(source) <= 2 * SHORT for arg, (source, _) in parts):
+        if node.size <= SHORT and all(
+            arg.size <= SHORT or len(source) <= _MAX_UNROLLED_MOVES for arg, (source, _) in parts
+        ):
             sums: dict[int, str] = {}
             for arg, (source, target) in parts:
                 for i, j in zip(source.tolist(), target.tolist(), strict=True):
@@ -152,7 +155,7 @@ class Block:
         if once and len(parts) == 1 and np.ptp(node.attr[0][0] - targets) == 0:
             self._memory[node] = code.element(self.address(node.args[0]), int(node.attr[0][0][0] - targets[0]), dtype)
             return
-        singly = [arg in self._registers and len(source) <= 2 * SHORT for arg, (source, _) in parts]
+        singly = [arg in self._registers and len(source) <= _MAX_UNROLLED_MOVES for arg, (source, _) in parts]
         arrays = [None if single else self.address(arg) for arg, single in zip(node.args, singly, strict=True)]
         out = self._allocate(node)
         if not once:
@@ -168,7 +171,7 @@ class Block:
 
     def _contract(self, node: Node) -> None:
         (a, b), loops, dtype = node.args, node.attr, node.dtype
-        if node.size > SHORT or np.prod(loops.extents) > _MOST_UNROLLED_TERMS:
+        if node.size > SHORT or np.prod(loops.extents) > _MAX_UNROLLED_TERMS:
             arrays = self.address(a), self.address(b)
             array_loops.contract(self.code, *arrays, self._allocate(node), loops, dtype)
             return

@@ -1,4 +1,4 @@
-"""The table of code: each elementwise operation on one register."""
+"""The instructions for each elementwise operation on one register."""
 
 import math
 from collections.abc import Sequence
@@ -121,7 +121,7 @@ def _bits(code: Code, op: str, x: str, dtype: str, width: int) -> str:
 
 def _library_call(code: Code, op: str, args: Sequence[str], dtype: str, width: int) -> str:
     """Call the C library's function of the same name on each number."""
-    scalar, kind, name = SCALARS[dtype], vector(dtype, width), op + "f" * (dtype == F32)
+    scalar, kind, name = SCALARS[dtype], vector(dtype, width), f"{op}f" if dtype == F32 else op
     module = code.module
     if (name, width) not in module.functions:
         module.declare(f"{scalar} @{name}({', '.join([scalar] * len(args))}) nounwind willreturn memory(none)")

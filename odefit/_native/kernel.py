@@ -1,6 +1,6 @@
 """Variables, branches and loops around graphs: the language in which the step loops are written.
 
-A kernel is called as `kernel(settings, arrays, state, scratch, tape, count)`, where `settings` holds named numbers
+A kernel is called as `kernel(settings, arrays, state, scratch, history, count)`, where `settings` holds named numbers
 and `arrays` the addresses of the caller's arrays. All variables live in `state`, so a kernel can stop, let Python
 handle Ctrl-C, and go on; and a copy of `state` is a checkpoint.
 """
@@ -16,11 +16,11 @@ from typing import Any
 
 from .._ir import graph as g
 from .._ir.graph import F64, Node, Operand
-from .codegen import SHORT, Block
-from .llvm_builder import Arena, Code, Module, Offset, vector
+from .codegen import Block
+from .llvm_builder import REGISTER_BYTES, SHORT, Arena, Code, Module, Offset, vector
 
 _SIGNATURE = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_char_p] * 2, *[ctypes.c_void_p] * 3, ctypes.c_int64)
-_MARGIN = 128  # bytes that a loop over whole registers may read past an array
+_MARGIN = 2 * REGISTER_BYTES  # bytes that a loop over whole registers may read past an array
 _lock = threading.Lock()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
@@ -40,7 +40,7 @@ class Kernel:
     def __init__(self, lanes: int, settings: Sequence[str], arrays: Sequence[str]) -> None:
         self.lanes = lanes
         self._module = Module(lanes)
-        pointers = ", ".join(f"ptr noalias %{name}" for name in ("settings", "arrays", "state", "scratch", "tape"))
+        pointers = ", ".join(f"ptr noalias %{name}" for name in ("settings", "arrays", "state", "scratch", "history"))
         self._code = Code(self._module, f"i64 @kernel({pointers}, i64 %count)")
         self._state = Arena()
         self._variables: dict[Node, int] = {}
@@ -55,7 +55,7 @@ class Kernel:
         return node
 
     def end_record(self) -> None:
-        """The variables so far make up a record of the tape."""
+        """The variables so far make up a record of the step history."""
         self._record_bytes = self._state.size
 
     def setting(self, name: str) -> Node:
@@ -86,7 +86,7 @@ class Kernel:
             (node, place) for node, place in zip(block.outputs, places, strict=True) if not block.holds(node, place)
         ]
         for node, _ in moves:
-            block.detach(node)
+            block.unalias(node)
         for node, place in moves:
             block.store(node, place)
 
@@ -152,9 +152,9 @@ class Kernel:
 
     def push_record(self) -> None:
         code = self._code
-        with code.when(code.let("icmp ne ptr %tape, null")):
+        with code.when(code.let("icmp ne ptr %history, null")):
             index = code.let(f"load i64, ptr {self._records}")
-            code.copy(code.place("%tape", code.add(0, index, self._record_bytes)), "%state", self._record_bytes)
+            code.copy(code.place("%history", code.add(0, index, self._record_bytes)), "%state", self._record_bytes)
             code.do(f"store i64 {code.add(index, 1)}, ptr {self._records}")
 
     @contextlib.contextmanager
@@ -163,7 +163,7 @@ class Kernel:
         code = self._code
         with code.loop(0, "%count") as i:
             index = code.add(code.add("%count", -1), i, -1) if reverse else i
-            code.copy("%state", code.place("%tape", code.add(0, index, self._record_bytes)), self._record_bytes)
+            code.copy("%state", code.place("%history", code.add(0, index, self._record_bytes)), self._record_bytes)
             yield
 
     def compile(self) -> Compiled:

@@ -6,8 +6,7 @@ With a single lane, a register holds a run of neighbouring elements instead.
 
 import contextlib
 import struct
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Iterator, Sequence
 
 import numpy as np
 
@@ -15,7 +14,8 @@ from .._ir.graph import F32, F64
 
 SCALARS = {F32: "float", F64: "double"}
 BYTES = {F32: 4, F64: 8}
-_REGISTER_BYTES = 64
+SHORT = 4  # the longest array that is kept in registers
+REGISTER_BYTES = 64  # AVX-512's. On other processors LLVM splits each vector.
 # LLVM's time for a block grows with the square of its length, so a longer one goes on in short pieces.
 _LONGEST_BLOCK, _PIECE = 2500, 400
 
@@ -39,7 +39,7 @@ class Arena:
         self.size = 0
 
     def reserve(self, size: int) -> int:
-        alignment = _REGISTER_BYTES if size >= _REGISTER_BYTES else 8
+        alignment = REGISTER_BYTES if size >= REGISTER_BYTES else 8
         start = -(-self.size // alignment) * alignment
         self.size = start + size
         return start
@@ -49,17 +49,17 @@ class Module:
     def __init__(self, lanes: int) -> None:
         self.lanes = lanes
         self.scratch = Arena()
-        self.functions: dict[Any, str] = {}  # the names of those already written
+        self.functions: dict[Hashable, str] = {}  # the names of those already written
         self.lines: list[str] = []
         self._declared: set[str] = set()
 
     def run(self, dtype: str) -> int:
         """How many elements fill a register."""
-        return _REGISTER_BYTES // BYTES[dtype] if self.lanes == 1 else 1
+        return REGISTER_BYTES // BYTES[dtype] if self.lanes == 1 else 1
 
     def bytes(self, size: int, dtype: str) -> int:
         """Room for an array, padded so that loops over it may use whole registers."""
-        run = self.run(dtype) if size > 4 else 1
+        run = self.run(dtype) if size > SHORT else 1
         return -(-size // run) * run * self.lanes * BYTES[dtype]
 
     def declare(self, signature: str) -> None:

@@ -6,14 +6,14 @@ from array import array
 import torch
 
 from .kernel import Compiled
+from .llvm_builder import REGISTER_BYTES
 
 _CPU = torch.device("cpu")
-_ALIGNMENT = 64
 _ZERO = array("d", [0.0])
 
 
 class Records:
-    """A tape, and how many records it holds."""
+    """A stretch of the step history, and how many records it holds."""
 
     def __init__(self, size: int) -> None:
         self._memory, self.count = torch.empty(size, dtype=torch.uint8, device=_CPU), 0
@@ -24,10 +24,10 @@ class Workspace:
     """A kernel's state, at first zero, and its scratch memory."""
 
     def __init__(self, kernel: Compiled) -> None:
-        self._size = kernel.state_bytes + -kernel.state_bytes % _ALIGNMENT
-        self._memory = _ZERO * ((self._size + kernel.scratch_bytes + 2 * _ALIGNMENT) // _ZERO.itemsize)
+        self._size = kernel.state_bytes + -kernel.state_bytes % REGISTER_BYTES
+        self._memory = _ZERO * ((self._size + kernel.scratch_bytes + 2 * REGISTER_BYTES) // _ZERO.itemsize)
         start = self._memory.buffer_info()[0]
-        self.state = start + -start % _ALIGNMENT
+        self.state = start + -start % REGISTER_BYTES
         self.scratch = self.state + self._size
 
     def save(self) -> bytes:

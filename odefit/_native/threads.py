@@ -10,9 +10,11 @@ import threading
 from collections.abc import Callable, Sequence
 from functools import cache
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import Generic, TypeVar
 
 import torch
+
+from .._torch_internals import extension_library
 
 Job = TypeVar("Job")
 _BODY = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
@@ -21,26 +23,26 @@ _IMPORTED_BY = os.getpid()
 
 
 @cache
-def _open_mp(process: int) -> Any:
+def _open_mp(process: int) -> Callable[..., None] | None:
     """The function that runs a parallel region. In a forked process it would wait for workers that are gone."""
     try:
         flags = int(Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[6])
-        parallel = ctypes.CDLL(torch._C.__file__).GOMP_parallel
+        parallel = ctypes.CDLL(extension_library()).GOMP_parallel
     except (OSError, AttributeError, ValueError, IndexError):
         return None
     parallel.argtypes, parallel.restype = [_BODY, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint], None
     return None if process != _IMPORTED_BY or flags & _FORKED_WITHOUT_EXEC else parallel
 
 
-class _Team(Generic[Job]):
+class _JobQueue(Generic[Job]):
     def __init__(self, jobs: Sequence[Job], work: Callable[[Job], None], stop: Callable[[], None]) -> None:
         self.error: BaseException | None = None
         self._waiting, self._left = iter(jobs), len(jobs)
         self._work, self._stop = work, stop
-        self._leader, self._lock, self._over = threading.get_ident(), threading.Lock(), threading.Event()
+        self._caller, self._lock, self._over = threading.get_ident(), threading.Lock(), threading.Event()
 
-    def join(self, _: Any = None) -> None:
-        """Take jobs until none is left. The leader then waits here, where Ctrl-C can reach it."""
+    def drain(self, _: object = None) -> None:
+        """Take jobs until none is left. The calling thread then waits here, where Ctrl-C can reach it."""
         try:
             for job in self._waiting:
                 self._work(job)
@@ -48,7 +50,7 @@ class _Team(Generic[Job]):
                     self._left -= 1
                     if not self._left:
                         self._over.set()
-            if threading.get_ident() == self._leader:
+            if threading.get_ident() == self._caller:
                 self._over.wait()
         except BaseException as error:
             self.error = self.error or error
@@ -58,19 +60,19 @@ class _Team(Generic[Job]):
 
 def share(jobs: Sequence[Job], work: Callable[[Job], None], stop: Callable[[], None]) -> None:
     """Do every job. After an error, `stop` is called to cut the running jobs short, and the error is raised."""
-    team, threads = _Team(jobs, work, stop), torch.get_num_threads()
-    helpers = []
+    queue, threads = _JobQueue(jobs, work, stop), torch.get_num_threads()
+    workers = []
     if threads > 1 and (parallel := _open_mp(os.getpid())):
-        parallel(_BODY(team.join), None, threads, 0)  # a smaller team would make OpenMP end its other workers
+        parallel(_BODY(queue.drain), None, threads, 0)  # a smaller team would make OpenMP end its other workers
     else:
-        helpers = [threading.Thread(target=team.join) for _ in range(min(threads, len(jobs)) - 1)]
+        workers = [threading.Thread(target=queue.drain) for _ in range(min(threads, len(jobs)) - 1)]
     try:
-        for helper in helpers:
-            helper.start()
-        if team.error is None:
-            team.join()
+        for worker in workers:
+            worker.start()
+        if queue.error is None:
+            queue.drain()
     finally:
-        for helper in filter(threading.Thread.is_alive, helpers):
-            helper.join()
-    if team.error is not None:
-        raise team.error
+        for worker in filter(threading.Thread.is_alive, workers):
+            worker.join()
+    if queue.error is not None:
+        raise queue.error

@@ -1,4 +1,4 @@
-"""The allow-list: which torch functions may be recorded, by name, and what kind each is."""
+"""The allow-list: which torch functions may be traced, by name, and what kind each is."""
 
 from enum import Enum, auto
 from functools import lru_cache
@@ -9,7 +9,7 @@ from .lowering.elementwise_rules import ELEMENTWISE_RULES
 
 
 class Kind(Enum):
-    METADATA = auto()  # looks at shapes or types only, and is not recorded
+    METADATA = auto()  # looks at shapes or types only, and is not traced
     ELEMENTWISE = auto()  # Python numbers among its operands are run-time inputs
     MOVEMENT = auto()  # only rearranges elements
     FACTORY = auto()  # makes a tensor from Python values
@@ -84,7 +84,7 @@ _AUGMENTED = names("iadd isub imul idiv itruediv ipow imod ifloordiv iand ior ix
 
 @lru_cache(maxsize=4096)
 def describe(function: Any) -> Operation:
-    """Name a function that reached the recorder, such that its spellings as method, operator and function agree."""
+    """Name a function that reached the tracer, such that its spellings as method, operator and function agree."""
     name: str = getattr(function, "__name__", "")
     if name == "__get__":
         name = getattr(function.__self__, "__name__", name)

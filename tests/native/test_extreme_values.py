@@ -75,7 +75,7 @@ UNSIGNED = {"relu", "relu6", "clamp", "clamp_min", "clamp_max", "amax", "amin", 
 
 
 def comparable(name, points):
-    """False where torch's own formula overflows or underflows on the way, or loses the result to rounding."""
+    """False where torch's own formula overflows or underflows on the way, or is otherwise no reference."""
     (a, b), root = points.abs(), torch.finfo(points.dtype).max ** 0.5
     moderate = ((points.abs() < root) & (points.abs() > 1 / root) | (points == 0) | ~points.isfinite()).all(0)
     ratio = {"fmod": a / b, "remainder": a / b, "rmod": 7 / a}.get(name)
@@ -83,6 +83,8 @@ def comparable(name, points):
         return ratio.isfinite() | moderate
     if name in ("addcmul", "addcdiv", "prod", "atan2", "entropy"):
         return moderate
+    if name.startswith("clamp"):  # the slope at the bound depends on the release, and has a test of its own
+        return points[0] != points[1]
     if name == "gelu":
         return a < root
     return (a != b) | (a < 10) if name == "logsumexp" else torch.ones_like(moderate)

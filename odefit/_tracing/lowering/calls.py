@@ -48,10 +48,12 @@ def lower(trace: Trace) -> Graph:
             # Torch has already accepted these arguments, so the rule does not cover them.
             raise Unsupported(position) from error
     lowering.elements.dtype = lowering.dtype
-    slope = lowering.elements.node(lowering.stacked(fill(trace.result, lowering.values)))
+    dydt = lowering.elements.node(lowering.stacked(fill(trace.result, lowering.values)))
     leaves = lowering.leaves
-    row = g.leaf(1, slope.dtype) if trace.row is None else leaves[trace.row]
-    return Graph(slope, leaves[T_SLOT], leaves[Y_SLOT], row, [leaves[slot] for slot in trace.inputs], lowering.numbers)
+    piecewise = g.leaf(1, dydt.dtype) if trace.row is None else leaves[trace.row]
+    return Graph(
+        dydt, leaves[T_SLOT], leaves[Y_SLOT], piecewise, [leaves[slot] for slot in trace.inputs], lowering.numbers
+    )
 
 
 class _Lowering:

@@ -30,7 +30,7 @@ def needs_check(trace: Trace) -> bool:
 
 
 def checked(trace: Trace, values: Sequence[Any], inputs: Sequence[Tensor]) -> Trace:
-    """The trace, marked if it cannot be compiled. `values` are the recorded ones; `inputs` hold all the members."""
+    """The trace, marked if it cannot be compiled. `values` are the traced ones; `inputs` hold all the members."""
     position = _first_inexact_integer(trace, values, inputs) if _has_integer_arithmetic(trace) else None
     if position is None and _has_wider_constants(trace):
         position = _first_rounded_constant(trace, values)
