@@ -81,7 +81,7 @@ def _check(times: Tensor | Batched, values: Tensor | Batched, kind: str) -> None
 
 
 def sample(kind: str, times: Tensor | Batched, values: Tensor | Batched, t: Tensor) -> Tensor:
-    """Evaluate a signal. The recorder sees this as a single operation."""
+    """Evaluate a signal. The tracer sees this as a single operation."""
     if has_torch_function((t,)):
         result: Tensor = handle_torch_function(sample, (t,), kind, times, values, t)
         return result

@@ -37,7 +37,7 @@ def odeint(
     """Solve dy/dt = func(t, y) from y(t[0]) = y0, with the arguments and defaults of `torchdiffeq.odeint`.
 
     Args:
-        func: Returns dy/dt in the form of `y0`. It may be recorded once and compiled, so it cannot count its own calls.
+        func: Returns dy/dt in the form of `y0`. It may be traced once and compiled, so it cannot count its own calls.
         y0: A real or complex tensor, or a tuple of them.
         t: The output times, of shape `(times,)`, ascending or descending.
         rtol: The relative tolerance. Of several, for components or the parts of a tuple, the tightest holds for all.

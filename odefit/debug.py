@@ -6,10 +6,8 @@ from typing import Any
 from ._ir.printing import format_graph
 from ._native.program import program_for
 from ._ode.task import Task
-from ._solving.doses import as_doses
-from ._solving.options import check_options
 from ._solving.prepared import Timing, entry_for
-from ._solving.solve import solve
+from ._solving.solve import as_doses, solve
 from ._tracing.arguments import read_arguments
 
 __all__ = ["graph", "llvm_ir"]
@@ -54,8 +52,8 @@ def _task(f: Any, y0: Any, ts: Any, params: Any, options: dict[str, Any]) -> Tas
     call.apply_defaults()
     settings = call.kwargs
     timing = Timing(ts, settings.pop("t0"), settings.pop("breakpoints"), as_doses(settings.pop("doses")))
-    arguments, checked = read_arguments(f, y0, params), check_options(**settings)
-    entry = entry_for(arguments, checked)
+    arguments = read_arguments(f, y0, params)
+    entry = entry_for(arguments, settings)
     grid = entry.grid(timing)
     rhs = entry.front_end.rhs(arguments, grid.start)
-    return entry.prepared(rhs, timing, grid, checked).task_for(rhs)
+    return entry.prepared(rhs, timing, grid).task_for(rhs)

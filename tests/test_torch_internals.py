@@ -1,5 +1,8 @@
 """Each private name is there in the tested release, and odefit is still right without it."""
 
+import importlib.util
+import math
+import sys
 from types import SimpleNamespace
 
 import pytest
@@ -43,3 +46,52 @@ def test_a_fit_is_right_without(missing, monkeypatch):
     ts = torch.linspace(0, 2, 5, dtype=torch.float64)
     result = odefit.fit(lambda k: odefit.Residuals((-k * ts).exp(), (-0.7 * ts).exp()), 2.0, "lm")
     assert result.params.item() == pytest.approx(0.7)
+
+
+def test_the_solvers_queries_answer():
+    x = torch.ones(2, requires_grad=True)
+    before, first = (x * 2).grad_fn, internals.next_node()
+    assert internals.next_node() == first
+    assert internals.is_newer((x * 2).grad_fn, first)
+    assert not internals.is_newer(before, first)
+    assert internals.view_base(x[0]) is x
+    assert internals.view_base(x) is None
+    queries = internals.may_autocast, internals.in_forward_ad, internals.has_saved_tensor_hooks
+    assert not any(query() for query in (*queries, internals.in_func_transform))
+    hooks = torch.autograd.graph.saved_tensors_hooks(torch.clone, torch.clone)
+    with torch.autocast("cpu"), torch.autograd.forward_ad.dual_level(), hooks:
+        assert all(query() for query in queries)
+    assert torch.vmap(lambda x: x * internals.in_func_transform())(x).all()
+
+
+def test_a_solve_is_right_with_every_fallback(monkeypatch):
+    spec = importlib.util.spec_from_file_location("fallbacks", internals.__file__)
+    fallbacks = importlib.util.module_from_spec(spec)
+    with monkeypatch.context() as bare:
+        for name in (
+            "_is_any_autocast_enabled",
+            "_are_functorch_transforms_active",
+            "_autograd",
+            "_functorch",
+            "DisableTorchFunction",
+        ):
+            bare.delattr(torch._C, name)
+        bare.delattr(torch.autograd, "_get_sequence_nr")
+        spec.loader.exec_module(fallbacks)
+    monkeypatch.delattr(torch.autograd, "_get_sequence_nr")
+    fallbacks.view_base = lambda _: internals.view_base(SimpleNamespace())
+    for module in [module for name, module in sys.modules.items() if name.startswith("odefit.")]:
+        for name, value in list(vars(module).items()):
+            if module is not internals and name[0] != "_" and callable(value) and value is vars(internals).get(name):
+                monkeypatch.setattr(module, name, getattr(fallbacks, name))
+
+    def assigning(t, y):
+        dydt = torch.zeros_like(y)
+        dydt[0] = -rate * y[0]
+        return dydt
+
+    k = torch.tensor(0.25, dtype=torch.float64, requires_grad=True)
+    for f in 2 * [assigning, lambda t, y: -2 * k * y]:
+        rate = 2 * k
+        end = odefit.solve(f, [1.0], [0, 1], engine="torch").ys[-1, 0]
+        assert torch.autograd.grad(end, k)[0].item() == pytest.approx(-2 * math.exp(-0.5))

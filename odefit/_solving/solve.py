@@ -112,7 +112,7 @@ def solve_with(
             "solve does not run under torch.func transforms or forward_ad. In place of vmap use odefit.Batched; for "
             "derivatives use torch.autograd.grad or torch.autograd.functional."
         )
-    timing = Timing(ts, t0, breakpoints, _as_doses(doses))
+    timing = Timing(ts, t0, breakpoints, as_doses(doses))
     if may_autocast():
         is_half = isinstance(y0, Tensor) and y0.dtype in (torch.float16, torch.bfloat16)
         with without_autocast():
@@ -124,7 +124,7 @@ def solve_with(
     return solution
 
 
-def _as_doses(doses: object) -> Sequence[Dose]:
+def as_doses(doses: object) -> Sequence[Dose]:
     if doses is None or (type(doses) is tuple and not doses):
         return ()
     doses = [doses] if isinstance(doses, Dose) else doses

@@ -1,1 +1,1 @@
-"""Records what a vector field does, so that it can be replayed, rewritten and compiled."""
+"""Traces what the user's `f` does, so that it can be replayed, rewritten and compiled."""

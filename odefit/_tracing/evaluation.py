@@ -28,14 +28,19 @@ class Replayed(Evaluator):
         self.rhs, self._trace, self._ensemble = rhs, trace, ensemble
         self._callable = not ensemble and not trace.altered  # whether f itself may stand in for its trace
 
-    def bind(self, inputs: Sequence[Tensor], batched: Sequence[bool], row: Tensor | None) -> tuple[TorchRhs, bool]:
+    def bind(
+        self, inputs: Sequence[Tensor], batched: Sequence[bool], piecewise: Tensor | None
+    ) -> tuple[TorchRhs, bool]:
         rhs, replay, many = self.rhs, replay_of(self._trace, tuple(batched)), self._ensemble
         is_large = replay.widest > _MAX_REPLAYED_ELEMENTS
         if is_large and self._callable and all(a is b for a, b in zip(inputs, rhs.inputs, strict=True)):
             parameters = inputs[: len(rhs.arguments.parameters)]
             return _flattened(lambda t, y: assemble(rhs.arguments.function(t, y, parameters), y), rhs.shape), True
         f = _flattened(replay.bind(inputs, rhs.numbers, many), rhs.shape)
-        others = [None if self._trace.row is None else row, *(x for x, own in zip(inputs, batched, strict=True) if own)]
+        others = [
+            None if self._trace.piecewise is None else piecewise,
+            *(x for x, own in zip(inputs, batched, strict=True) if own),
+        ]
         if not many:
             return lambda t, y: f(t, y, *others), replay.uses_time
         axes = [None if x is None else 0 for x in others]
@@ -84,10 +89,12 @@ class Called(Evaluator):
             result = assemble(tracer.substitute(tracer.returned), y)
             return result.clone() if tracer.overwritten else result  # f may return a buffer that it reuses
 
-    def bind(self, inputs: Sequence[Tensor], batched: Sequence[bool], row: Tensor | None) -> tuple[TorchRhs, bool]:
-        return _flattened(lambda t, y: self._evaluate(t, y, row, inputs), self.rhs.shape), True
+    def bind(
+        self, inputs: Sequence[Tensor], batched: Sequence[bool], piecewise: Tensor | None
+    ) -> tuple[TorchRhs, bool]:
+        return _flattened(lambda t, y: self._evaluate(t, y, piecewise, inputs), self.rhs.shape), True
 
-    def _evaluate(self, t: Tensor, y: Tensor, row: Tensor | None, inputs: Sequence[Tensor]) -> Tensor:
+    def _evaluate(self, t: Tensor, y: Tensor, piecewise: Tensor | None, inputs: Sequence[Tensor]) -> Tensor:
         rhs, tracer = self.rhs, Tracer()
         tracer.undoes = self._repeating
         result = self._call(tracer, t, y, inputs)
@@ -102,7 +109,9 @@ class Called(Evaluator):
                     rhs.batched += (False,)
             if self.grad_mode and (tracer.gradient_breaks or tracer.reads):
                 self._check_gradient(tracer, t, y, inputs)
-        tracked = y.requires_grad or t.requires_grad or any(x.requires_grad for x in (*rhs.inputs, *tensors_in(row)))
+        tracked = (
+            y.requires_grad or t.requires_grad or any(x.requires_grad for x in (*rhs.inputs, *tensors_in(piecewise)))
+        )
         return result if tracked and torch.is_grad_enabled() else result.detach()
 
     def _check_gradient(self, tracer: Tracer, t: Tensor, y: Tensor, inputs: Sequence[Tensor]) -> None:

@@ -37,7 +37,7 @@ class Replay:
     """Splits a trace into the calls that run once for given inputs, and those that run for every time and state.
 
     Attributes:
-        arguments: The slots that each run is given: time, state, the event table's row, and the batched inputs.
+        arguments: The slots that each run is given: time, state, the schedule's `piecewise`, and the batched inputs.
         uses_time: Whether a run looks at the time at all.
         widest: The most elements in a tensor that a run is given or makes.
     """
@@ -45,8 +45,13 @@ class Replay:
     def __init__(self, trace: Trace, batched: Sequence[bool]) -> None:
         self._trace = trace
         self._literals: list[Any] = []  # they fill the slots after the trace's own
-        row = self._constant(None) if trace.row is None else trace.row
-        self.arguments = [T_SLOT, Y_SLOT, row, *(x for x, varies in zip(trace.inputs, batched, strict=True) if varies)]
+        piecewise = self._constant(None) if trace.piecewise is None else trace.piecewise
+        self.arguments = [
+            T_SLOT,
+            Y_SLOT,
+            piecewise,
+            *(x for x, varies in zip(trace.inputs, batched, strict=True) if varies),
+        ]
         self._once: list[Call] = []
         self._each: list[Callable[[Values], None]] = []
         varying, used = set(self.arguments), set(slots_in(trace.result))

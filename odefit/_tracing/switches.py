@@ -169,7 +169,7 @@ class _Rewriter:
         self.trace = new = replace(
             old, calls=[], slots=list(old.slots), inputs=list(old.inputs), altered=True, origins=self._origins
         )
-        new.row = row = self._slot((columns,), TIME)
+        new.piecewise = row = self._slot((columns,), TIME)
         deciding = {crossing.position for crossing in switches.crossings if crossing.decides}
         tabulated = {signal.position: signal for signal in switches.signals if is_tabulated(old, signal)}
         column = 1

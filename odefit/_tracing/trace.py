@@ -1,4 +1,4 @@
-"""The record of one call of f, without its values, and how to run it again.
+"""The torch calls that one call of f made, without their values, and how to run them again.
 
 Every tensor and run-time number has a numbered *slot*. An argument is stored as a template: a slot, or a tagged tuple.
 """
@@ -66,7 +66,7 @@ class Trace:
     result: Template
     overwritten: frozenset[int]  # fresh tensors that are later changed in place
     altered: bool  # running the trace is more exact than calling f
-    row: int | None = None  # the slot of the segment's row of the event table
+    piecewise: int | None = None  # the slot of the input that the schedule holds for each segment
     inexact: int | None = None  # the position of a call that a kernel lacks the digits for
     origins: list[int] | None = None  # if rewritten: for each call, the position of the one that it came from
     derived: dict[Hashable, Any] = field(default_factory=dict, init=False)  # see `kept_on_trace`

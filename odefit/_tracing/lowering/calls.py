@@ -50,7 +50,7 @@ def lower(trace: Trace) -> Graph:
     lowering.elements.dtype = lowering.dtype
     dydt = lowering.elements.node(lowering.stacked(fill(trace.result, lowering.values)))
     leaves = lowering.leaves
-    piecewise = g.leaf(1, dydt.dtype) if trace.row is None else leaves[trace.row]
+    piecewise = g.leaf(1, dydt.dtype) if trace.piecewise is None else leaves[trace.piecewise]
     return Graph(
         dydt, leaves[T_SLOT], leaves[Y_SLOT], piecewise, [leaves[slot] for slot in trace.inputs], lowering.numbers
     )
@@ -63,11 +63,13 @@ class _Lowering:
         self.elements = Elements(self.dtype)
         self.values: dict[int, Array] = {}
         self.leaves: dict[int, Node] = {}
-        for slot in (T_SLOT, Y_SLOT, *trace.inputs, *([] if trace.row is None else [trace.row])):
+        for slot in (T_SLOT, Y_SLOT, *trace.inputs, *([] if trace.piecewise is None else [trace.piecewise])):
             shape = trace.slots[slot].shape
             self.leaves[slot] = g.leaf(int(np.prod(shape)), self.dtype)
             self.values[slot] = self.elements.array(self.leaves[slot], shape)
-        self.elements.mark_varying([self.leaves[slot] for slot in (T_SLOT, Y_SLOT, trace.row) if slot is not None])
+        self.elements.mark_varying(
+            [self.leaves[slot] for slot in (T_SLOT, Y_SLOT, trace.piecewise) if slot is not None]
+        )
         self.numbers = g.leaf(max(len(trace.numbers), 1), self.dtype)
         ids = self.elements.array(self.numbers, (self.numbers.size,)).ids
         self.values |= {slot: Array(self.elements, ids[i]) for i, slot in enumerate(trace.numbers)}
