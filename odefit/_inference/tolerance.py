@@ -2,11 +2,13 @@
 
 import math
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from .._errors import FitError
 from .._fitting.display import Printable, Printout, abridged, summarize
 from .._fitting.fit import MAX_BFGS_PARAMETERS, fit
 from .._fitting.residuals import Residuals
@@ -21,6 +23,7 @@ HEADER = ("parameter", "value", "tighter", "shift", "")
 SHARE_OF_ERROR = 0.1  # such a shift adds 1% to an estimate's mean square error
 SHARE_OF_VALUE = 1e-3  # where there are no errors: the third digit
 SHARE_OF_LOSS = 0.1  # which changes the standard errors by 5%
+ANY_UNITS = 1e-18  # takes an atol that was meant for states near 1 below states of 1e-15
 REMEDY = "Lower rtol, and lower or leave out any atol that you gave; for a fixed-step method, lower dt."
 
 
@@ -60,7 +63,8 @@ def check_tolerance(
     Args:
         loss: The loss that was fitted: a `Problem`, or any function that calls `solve`.
         result: The fit.
-        factor: By how much `rtol` and `atol` are divided, as far as the dtype allows. A fixed step is shortened.
+        factor: By how much `rtol` and a given `atol` are divided, as far as the dtype allows. A fixed step is
+            shortened.
         likelihood: As for `uncertainty`.
         data: Likewise.
 
@@ -114,14 +118,22 @@ def check_tolerance(
 
 def _inexact_without_gradient(fitted: FittedLoss, found: ErrorAnalysis, exact: Callable[..., Any]) -> str:
     """A sentence if so. A fit can be right all the same, as the control of the gradient's error shortens its steps."""
-    output = fitted.evaluate(exact)
-    value = output.value.item() if isinstance(output, Residuals) else output
+    value = _value(fitted.evaluate(exact))
+    if value == _value(fitted.evaluate()):  # atol may be so far above the states that it has still rejected no step
+        with suppress(FitError):
+            value = _value(fitted.evaluate(tightened(exact, ANY_UNITS)))
+    if found.count is not None:
+        value = max(value, float(np.square(fitted.linearize(exact)[0]).sum()), key=lambda each: abs(each - found.loss))
     # A likelihood rises by a half over one standard error. An exact fit's loss is all the solver's error.
     signal = found.information.signal(fitted.center)
     limit = 0.5 if found.count is None else max(SHARE_OF_LOSS * value, (SHARE_OF_VALUE * signal) ** 2)
     if abs(found.loss - value) <= limit:
         return ""
     return f"Without a gradient the loss is {found.loss:.8g}, and with a tighter tolerance {value:.8g}."
+
+
+def _value(output: Residuals | float) -> float:
+    return output.value.item() if isinstance(output, Residuals) else output
 
 
 def _least_sizes(fitted: FittedLoss, loss: Callable[..., Any], values: Array) -> Array:

@@ -70,3 +70,9 @@ def test_an_atol_that_is_too_large_for_the_states_is_exposed(unit, moved):
     problem = Problem(decay, unit, 3 * TS, unit * noisy(np.exp(-3 * TS), 0.002), atol=1e-9)
     check = odefit.check_tolerance(problem, odefit.fit(problem, {"k": 0.8}, "lm"))
     assert check.moved == ("atol" in check.message) == moved
+
+
+def test_so_is_one_that_a_hundredth_of_it_does_not_cure():
+    problem = Problem(decay, 1e-15, 3 * TS, 1e-15 * noisy(np.exp(-3 * TS), 0.002), atol=1e-3)
+    result = odefit.fit(problem, {"k": 0.8}, "scipy:Nelder-Mead")
+    assert odefit.check_tolerance(problem, result).moved
