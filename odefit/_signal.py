@@ -9,7 +9,7 @@ from torch.overrides import handle_torch_function, has_torch_function
 from ._inputs import Batched, tensors_in, to_tensor
 from ._torch_internals import without_torch_function
 
-TERMS = {"previous": 1, "linear": 2, "cubic": 4}
+TERMS = {"previous": 1, "linear": 2, "cubic": 4}  # of each kind's polynomials
 _CPU = torch.device("cpu")
 
 
@@ -96,7 +96,7 @@ def sample(kind: str, times: Tensor | Batched, values: Tensor | Batched, t: Tens
         return every_member
     starts, coefficients = pieces(kind, x, y.reshape(len(y), -1))
     flat = t.reshape(-1)
-    piece = (flat[:, None] >= x).sum(1) if len(x) * len(flat) < 4096 else torch.searchsorted(x, flat, right=True)
+    piece = torch.searchsorted(x.contiguous(), flat.contiguous(), right=True)
     offset, terms = (flat - starts[piece])[:, None], coefficients[piece].unbind(1)
     total = terms[-1]
     for term in terms[-2::-1]:
@@ -119,7 +119,7 @@ def pieces(kind: str, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
             left, right = curvature[:-1], curvature[1:]
             inner = [inner[0] - width * (2 * left + right) / 6, left / 2, (right - left) / (6 * width)]
         flat = torch.zeros_like(y[:1])
-        terms += [torch.cat([flat, term * real, flat]) for term in inner]
+        terms += [torch.cat([flat, term.where(real, 0.0), flat]) for term in inner]
     return torch.cat([x[:1], x]), torch.stack(terms, dim=1)
 
 
@@ -141,10 +141,11 @@ def _curvatures(width: Tensor, slope: Tensor, real: Tensor) -> Tensor:
     both = before + after
     lower = torch.where(first | ~inner, 0.0, torch.where(last, before - after**2 / before, before))
     upper = torch.where(last | ~inner, 0.0, torch.where(first, after - before**2 / after, after))
-    diagonal = both * torch.where(alone, 3.0, 2 + first * before / after + last * after / before)
-    middle = _solve_tridiagonal(lower, diagonal, upper, 6 * slope.diff(dim=0) * inner)
-    head = middle + ~alone * (middle - _shift(middle, 1)) * before / after
-    tail = last * (middle + ~alone * (middle - _shift(middle, -1)) * after / before)
+    folded = (before / after).where(first, 0.0) + (after / before).where(last, 0.0)
+    diagonal = both * torch.where(alone, 3.0, 2 + folded)
+    middle = _solve_tridiagonal(lower, diagonal, upper, 6 * slope.diff(dim=0).where(inner, 0.0))
+    head = middle.where(alone, middle + (middle - _shift(middle, 1)) * before / after)
+    tail = middle.where(alone, middle + (middle - _shift(middle, -1)) * after / before).where(last, 0.0)
     zero = torch.zeros_like(middle[:1])
     return torch.cat([head[:1], middle, zero]) + torch.cat([zero, zero, tail])
 

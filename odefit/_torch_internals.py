@@ -3,8 +3,8 @@
 import itertools
 import sys
 import threading
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -125,3 +125,14 @@ _EAGER_STANCE, _NOTHING = _EagerStance(), nullcontext()
 def compiled_functions_run_eagerly() -> AbstractContextManager[None]:
     """Sets `torch.compile` aside. Nothing can have been compiled before dynamo is imported, which takes seconds."""
     return _EAGER_STANCE if "torch._dynamo" in sys.modules else _NOTHING
+
+
+@contextmanager
+def quiet_vmap() -> Iterator[None]:
+    """Within this, `vmap` does not warn when it must loop over an operation. It does if torch has no such switch."""
+    enable = getattr(getattr(torch._C, "_functorch", None), "_set_vmap_fallback_warning_enabled", bool)
+    enable(False)
+    try:
+        yield
+    finally:
+        enable(True)

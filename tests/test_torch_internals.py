@@ -95,3 +95,10 @@ def test_a_solve_is_right_with_every_fallback(monkeypatch):
         rate = 2 * k
         end = odefit.solve(f, [1.0], [0, 1], engine="torch").ys[-1, 0]
         assert torch.autograd.grad(end, k)[0].item() == pytest.approx(-2 * math.exp(-0.5))
+
+
+def test_the_search_loops_quietly_and_a_signals_checks_stay_out_of_the_trace(recwarn):
+    with internals.quiet_vmap():
+        torch.vmap(lambda x: x.clone().square_())(torch.ones(2))
+    solution = odefit.solve(lambda t, y: odefit.Signal(times, times)(t) + 0 * y, 0.0, times := torch.arange(3.0))
+    assert (solution.stats.engine, solution.ys[-1].item(), len(recwarn)) == ("native", pytest.approx(2), 0)

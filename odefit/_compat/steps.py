@@ -12,22 +12,19 @@ from .._ode.tableaus import Method
 from .._solving.options import check_count, check_number
 from .methods import find_method, with_cubic_outputs
 
-# `dtype` is that of torchdiffeq's clock. Here time is float64 on the host, which suits every device.
+# `dtype` is that of torchdiffeq's times. Here time is float64 on the host, which suits every device.
 _ADAPTIVE = ("first_step", "max_step", "max_num_steps", "jump_t", "step_t", "dtype")
 _FIXED = ("step_size", "grid_constructor", "interp")
 # torchdiffeq's other options, with the value that asks for nothing and what to do instead.
 _REFUSED = {
     "norm": (None, "Weigh the components with one atol for each."),
-    "perturb": (
-        False,
-        "Write a jump in func with torch.where: the steps then land on it, each side in its own branch.",
-    ),
+    "perturb": (False, "An adaptive method, or odefit.solve, lands on a jump in func and gives each side its branch."),
     "min_step": (0, "Bound the work with max_num_steps."),
     "safety": (0.9, "Steer the steps with rtol, atol and max_step."),
     "ifactor": (10.0, "Steer the steps with rtol, atol and max_step."),
     "dfactor": (0.2, "Steer the steps with rtol, atol and max_step."),
 }
-_STEPS_PER_INTERVAL = 100_000
+_STEPS_PER_INTERVAL = 100_000  # as solve's max_steps; torchdiffeq's 2**31 would let a failing solve run for days
 _CPU = torch.device("cpu")
 
 

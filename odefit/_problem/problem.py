@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .._errors import warn
 from .._fitting.display import entry_name
 from .._fitting.residuals import Residuals
 from .._fitting.restart import as_argument
@@ -18,7 +19,9 @@ from .._fitting.result import FitResult
 from .._inference.band import Band, prediction_band
 from .._inference.fitted import FittedLoss
 from .._inputs import Batched, Dose, to_tensor
+from .._solving.doses import as_doses, doses_before_start
 from .._solving.solve import solve
+from .._solving.time_grid import read_rows
 from .._trees import map_leaves
 from .forecast import TimesNotObservable, observe_at
 from .observations import read_labels, read_observed, read_sigma, read_times, shape_error
@@ -53,6 +56,8 @@ class Problem:
         >>> problem.plot(odefit.fit(problem, start, "lm"))
     """
 
+    _checks_doses = False  # whether a dose may come before a start that the user did not choose
+
     def __init__(
         self,
         f: Callable[..., Any],
@@ -81,6 +86,7 @@ class Problem:
         self._experiments = None if table.lengths is None else len(table.lengths)
         given = {"y0": y0} | {name: value for name, value in solve_options.items() if value is not None}
         self._given: dict[str, Any] = map_leaves(_copied, given)
+        self._checks_doses = "doses" in given and "t0" not in given
         self._given.setdefault("t0", _batched_if(times.values.amin(-1), times.lengths is not None))
         self._labels, self._time_label = read_labels(observed), str(getattr(ts, "name", None) or "time")
         if observe is None and not callable(y0):
@@ -200,9 +206,13 @@ class Problem:
     def _arguments(self, p: Any) -> dict[str, Any]:
         """All that `solve` needs at `p`, but for `f` and the times."""
         own = not self._takes_p and (isinstance(self._f, nn.Module) or isinstance(p, nn.Module))
-        return {"params": None if own else p} | {
-            name: value(p) if callable(value) else value for name, value in self._given.items()
-        }
+        given = {name: value(p) if callable(value) else value for name, value in self._given.items()}
+        if self._checks_doses:
+            messages = doses_before_start(as_doses(given["doses"]), read_rows(given["t0"], "t0", scalar=True))
+            self._checks_doses = bool(messages) or callable(self._given["doses"])
+            for message in messages:
+                warn(message)
+        return {"params": None if own else p} | given
 
     def _states(self, p: Any, times: Tensor) -> tuple[Tensor, int]:
         """Also returns the position of their time axis, which follows that of the experiments if there is one."""

@@ -14,13 +14,15 @@ from .._tracing.rhs import Rhs
 from .._tracing.switches import SignalCall, Switches, affine_parts, find_switches, is_tabulated
 from .._tracing.trace import Trace, assemble
 from .discontinuity_search import MAX_SWITCHES, Found, search, too_many_switches
-from .output_sampling import condensed, find_bumps, sample_times, typical_state
-from .probing import CHUNK_ELEMENTS, Prober
+from .output_sampling import condensed, find_bumps, operand_travel, sample_times, typical_state
+from .probing import Prober
 from .time_grid import EPS64, Array, TimeGrid, Times, join
 
 _CPU = torch.device("cpu")
 # How far past a switch f is recorded again, in units of the rounding error of time.
 _PAST_SWITCH = 16
+# How far time may move an activation function's operand in one step: about the width of a sigmoid's transition.
+STEP_TRAVEL = 8.0
 
 
 class SignalSamples(NamedTuple):
@@ -64,7 +66,7 @@ def find_discontinuities(rhs: Rhs, grid: TimeGrid, adaptive: bool) -> Discontinu
     return found
 
 
-def _member_inputs(rhs: Rhs, trace: Trace, positions: Sequence[int], rounded: bool = False) -> list[Tensor]:
+def member_inputs(rhs: Rhs, trace: Trace, positions: Sequence[int], rounded: bool = False) -> list[Tensor]:
     """The inputs at these positions. When one member is solved alone, a `Batched` signal still holds them all."""
     pairs = [(rhs.inputs[i] if rounded else rhs.unrounded(i), trace.slots[trace.inputs[i]].shape) for i in positions]
     return [x if rhs.member is None or x.shape == shape else x[rhs.member] for x, shape in pairs]
@@ -93,11 +95,11 @@ def _analyse(rhs: Rhs, trace: Trace, switches: Switches, grid: TimeGrid, adaptiv
     in_time = switches.in_time
     if in_time.indicators is None or grid.longest == 0 or not (adaptive or in_time.has_switches):
         return Discontinuities(roots, [], [])
-    inputs = _on_host(_member_inputs(rhs, trace, in_time.indicators.inputs))
+    inputs = _on_host(member_inputs(rhs, trace, in_time.indicators.inputs))
     prober = Prober(in_time.indicators, inputs, rhs.numbers, torch.zeros(rhs.shape, dtype=torch.float64, device=_CPU))
     rows, spans = prober.members, np.sort(join([grid.origin, grid.ends]), axis=1)
     spans = np.broadcast_to(spans, (rows, 2)) if rows > 1 else np.array([[spans.min(), spans.max()]])
-    known = join([np.empty((rows, 0)), *(x.times.values[:rows] for x in roots if x.position in in_time.upstream)])
+    known = join([np.empty((rows, 0)), *(x.times.values[:rows] for x in roots if x.position in in_time.cuts)])
     found = search(prober, in_time.roles, spans, Found(np.repeat(np.arange(rows), known.shape[1]), known.ravel()))
     jumps, pulses = (_as_times(each, rows) for each in found)
     if not prober.sizes:  # it could not be evaluated at any time
@@ -117,7 +119,7 @@ def _roots(offset: Tensor, slope: Tensor, eps: float, **details: Any) -> Roots:
 
 def _solve_for_roots(rhs: Rhs, trace: Trace, switches: Switches, grid: TimeGrid) -> list[Roots]:
     chosen = switches.affine.inputs
-    tensors = _member_inputs(rhs, trace, chosen)
+    tensors = member_inputs(rhs, trace, chosen)
     eps = max([EPS64, *(torch.finfo(x.dtype).eps for x in tensors if x.is_floating_point())])
     reach = 2.0 ** math.ceil(math.log2(grid.farthest + 1))  # a power of two, so that dividing by it is exact
 
@@ -186,25 +188,30 @@ def _merged(branches: list[Discontinuities]) -> Discontinuities:
 def _sample_outputs(rhs: Rhs, grid: TimeGrid, known: list[Times]) -> list[Times]:
     """Breakpoints for what f shows at the output times, at a state near y0."""
     trace, state = rhs.trace, typical_state(rhs.y0)
-    times, eps = sample_times(grid.origin, grid.ts.values), torch.finfo(state.dtype).eps
-    in_time = None if trace is None else find_switches(trace).in_time
+    times, every_output = sample_times(grid.origin, grid.ts.values), [grid.ts._replace(tracked=None)]
+    in_time, spaced = None if trace is None else find_switches(trace).in_time, []
     if trace is None or in_time is None or in_time.samples is None:
         values, anywhere = _call_at(rhs, times[0], state)[None], True
     else:
-        anywhere = in_time.mixed
+        if in_time.activations:
+            inputs = member_inputs(rhs, trace, in_time.activations.inputs, rounded=True)
+            travel = operand_travel(Prober(in_time.activations, inputs, rhs.numbers, state), times)
+            if travel > STEP_TRAVEL * times.shape[1]:
+                return every_output
+            if travel > 2 * STEP_TRAVEL:  # the state may move a transition to any time
+                spaced = [Times(np.linspace(times[:, 0], times[:, -1], int(travel / STEP_TRAVEL) + 2).T, None, EPS64)]
+            elif in_time.only_activations:
+                return []
+        anywhere, inputs = in_time.mixed, member_inputs(rhs, trace, in_time.samples.inputs, rounded=True)
         state = state if anywhere else state.new_zeros(rhs.shape)
-        inputs = _member_inputs(rhs, trace, in_time.samples.inputs, rounded=True)
         prober = Prober(in_time.samples, inputs, rhs.numbers, state, lambda x: condensed(x.nan_to_num(0.0, 0.0, 0.0)))
-        members = np.arange(max(prober.members, len(times)))
-        chunks = np.array_split(
-            members, min(len(members) * times.shape[1] * prober.width // CHUNK_ELEMENTS + 1, len(members))
-        )
-        values = np.concatenate([prober(chunk, times[chunk % len(times)]) for chunk in chunks])
-    if not (values.size and np.isfinite(values).all()):  # f cannot be evaluated there, so every output is landed on
-        return [grid.ts._replace(tracked=None)]
+        values = np.concatenate([*prober.in_chunks(times)])
+    if not (values.size and np.isfinite(values).all()):  # f cannot be evaluated at this state
+        return every_output
     breakpoints = np.sort(join([np.empty((1, 0)), *(x.values for x in known)]), axis=1)
     breakpoints = breakpoints if len(breakpoints) in (1, len(values)) else breakpoints[:1, :0]
-    return _as_times(find_bumps(times, values, eps, breakpoints, anywhere), len(values))
+    bumps = find_bumps(times, values, torch.finfo(state.dtype).eps, breakpoints, anywhere)
+    return spaced + _as_times(bumps, len(values))
 
 
 def _call_at(rhs: Rhs, times: Array, state: Tensor) -> Array:

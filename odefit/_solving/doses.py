@@ -11,7 +11,7 @@ from torch import Tensor
 
 from .._errors import UnusableValue
 from .._inputs import Batched, Dose
-from .time_grid import Array, Breakpoints, Times, coincidence, read_rows
+from .time_grid import Breakpoints, Times, coincidence, read_rows
 
 
 class Regimen(NamedTuple):
@@ -65,15 +65,15 @@ def read_dose(dose: Dose, name: str, shape: torch.Size) -> Regimen:
     return Regimen(Times.of(begins, time.eps), Times.of(ends, time.eps), amounts, _component(dose.index, shape, name))
 
 
-def doses_before_start(doses: Sequence[Dose], origin: Array, eps: float) -> list[str]:
-    """A warning if a dose comes before `origin`, the start `(rows, 1)` of a solve whose t0 was not given."""
+def doses_before_start(doses: Sequence[Dose], start: Times) -> list[str]:
+    """A warning if a dose comes before the start of a solve whose t0 was not given. `start` has one column."""
     for i, dose in enumerate(doses):
         time, amount = (read_rows(getattr(dose, key), f"doses[{i}].{key}") for key in ("time", "amount"))
         try:
-            times, amounts, starts = np.broadcast_arrays(time.values, amount.values, origin)
+            times, amounts, starts = np.broadcast_arrays(time.values, amount.values, start.values)
         except ValueError:  # solve says what is wrong with these
             continue
-        early = (times < starts - coincidence(times, starts, max(eps, time.eps))) & (amounts != 0)
+        early = (times < starts - coincidence(times, starts, max(start.eps, time.eps))) & (amounts != 0)
         if early.any():
             member = early.any(axis=1).argmax()
             whose = f" for member {member}" if len(early) > 1 else ""

@@ -3,13 +3,13 @@
 Where f jumps at a time that moves with the parameters, the true gradient has a term for that movement. It is included
 for a comparison of `t` itself. For a switch on the state, or a periodic one, it is not. Most such switches are harmless
 (f is continuous across them, or the solution never gets there), so this looks along the solution for an actual jump.
+It does so in every solve, since the parameters decide whether there is one.
 """
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
-from functools import lru_cache, partial
-from itertools import pairwise
-from typing import Any
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -17,6 +17,7 @@ from torch import Tensor
 from .._eager.run import EagerRun
 from .._errors import warn
 from .._ode.task import Task
+from .._torch_internals import quiet_vmap
 from .._tracing.indicators import jump_indicators, sides_of
 from .._tracing.operations import describe
 from .._tracing.rhs import Rhs
@@ -27,8 +28,6 @@ from .._tracing.trace import (
     STATE,
     T_SLOT,
     Y_SLOT,
-    Call,
-    Site,
     Trace,
     assemble,
     fill,
@@ -36,41 +35,36 @@ from .._tracing.trace import (
     operand_slots,
 )
 from . import running
+from .discontinuities import member_inputs
+from .probing import CHUNK_ELEMENTS
 
-_POINTS, _MEMBERS, _CROSSINGS, _BISECTIONS = 1024, 128, 3, 14
-_MOST_ELEMENTS = 2**22
+# Times along each member's solution. It gets as many as `CHUNK_ELEMENTS` allows, or the fewest if f must be called.
+MIN_POINTS, MAX_POINTS = 32, 512
+# The crossings of each switch that are examined: as many as `CHUNK_ELEMENTS` allows, spread evenly, and at least these.
+MIN_CROSSINGS = 3
+# A crossing is narrowed down this many times, to one of so many parts. A continuous f then changes as much less.
+ZOOMS, PARTS = 4, 8
+# A jump counts if over the whole span it would move the state by this many times its tolerance.
+SIGNIFICANT = 100
 
-# From a point (t, y): numbers that change just when a switch does, and f.
-Probe = Callable[[Tensor], tuple[Tensor, Tensor]]
-
-
-@dataclass
-class _Verdict:
-    solves: int = 0
-    site: Site | None = None
-
-
-@lru_cache(maxsize=256)
-def _verdict(key: Any) -> _Verdict:
-    return _Verdict()
-
-
-def _is_switch(trace: Trace, call: Call) -> bool:
-    if describe(call.function).name != "abs":
-        return bool(jump_indicators(trace, call))
-    # v / |v| is a sign.
-    return any(describe(other.function).name == "div" and other.args[1:] == call.outputs for other in trace.calls)
+# For members `(rows,)` and points (t, y) `(rows, points, 1 + size)`: a number for each switch that changes just where
+# it does, and dy/dt.
+Evaluate = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
 
 
 @kept_on_trace
 def _unknown_switches(trace: Trace) -> list[int]:
-    """The positions of the calls that jump at times which the solver does not know."""
+    """The positions of the calls that jump at times which have no formula."""
     known = find_switches(trace)
-    landed = {c.position for c in known.crossings} | {s.position for s in known.signals}
-    varying = [
-        i for i, call in enumerate(trace.calls) if call.outputs and trace.slots[call.outputs[0]].depends & DYNAMIC
+    solved = {each.position for part in (known.crossings, known.signals) for each in part}
+    divisors = {call.args[1:] for call in trace.calls if describe(call.function).name == "div"}
+    return [
+        position
+        for position, call in enumerate(trace.calls)
+        if call.outputs and trace.slots[call.outputs[0]].depends & DYNAMIC and position not in solved
+        # v / |v| is a sign.
+        if jump_indicators(trace, call) or (describe(call.function).name == "abs" and call.outputs in divisors)
     ]
-    return [i for i in varying if i not in landed and _is_switch(trace, trace.calls[i])]
 
 
 def _moving_switches(rhs: Rhs, trace: Trace) -> list[int]:
@@ -84,33 +78,30 @@ def may_miss_jumps(rhs: Rhs) -> bool:
 
 
 def warn_of_missed_jumps(rhs: Rhs, task: Task, plan: running.Plan) -> None:
-    positions = _moving_switches(rhs, rhs.trace or rhs.tracer.to_trace())
-    # The search costs milliseconds, so in a fit it runs on the first few solves and then ever more rarely.
-    verdict = _verdict(
-        (rhs.arguments.function.code, rhs.trace, tuple(rhs.numbers), task.output_shape, task.method, plan)
-    )
-    verdict.solves += 1
-    if verdict.solves <= 4 or verdict.solves & (verdict.solves - 1) == 0:
-        with torch.no_grad():
-            verdict.site = next(_find_jumps(rhs, task, plan, positions), None)
-    if verdict.site is not None:
+    trace = rhs.trace or rhs.tracer.to_trace()
+    positions = _moving_switches(rhs, trace)
+    affordable = 0 if rhs.trace is None else CHUNK_ELEMENTS // sum(math.prod(slot.shape) for slot in trace.slots)
+    evaluate = partial(_call, rhs) if rhs.trace is None else partial(_replay, rhs, trace, positions, max(affordable, 1))
+    with torch.no_grad():
+        paths = _paths(task, plan, min(max(affordable // (task.members or 1), MIN_POINTS), MAX_POINTS))
+        most = max(affordable // (len(positions) * (PARTS + 1) * ZOOMS), MIN_CROSSINGS)
+        switch = _find_jump(evaluate, paths, task.tolerances.rtol, most)
+    if switch is not None:
+        site = rhs.tracer.graph_break if rhs.trace is None else rhs.site(positions[switch])
         warn(
-            f"f jumps where the solution crosses a switch ({verdict.site}), so the gradient "
+            f"f jumps where the solution crosses a switch ({site}), so the gradient "
             "misses the jump term from that crossing moving with the parameters. Smooth the switch, as in "
             "torch.sigmoid((y - threshold) / width), or write it as a comparison of t itself."
         )
 
 
-def _paths(task: Task, plan: running.Plan) -> Iterator[tuple[int, Tensor]]:
-    """Solve some members again, for rows (t, y) at irregular times that no period of f can hide between."""
-    members = torch.linspace(0, (task.members or 1) - 1, min(task.members or 1, _MEMBERS), device="cpu").round().long()
-    count = min(_POINTS if not task.model.opaque else _POINTS // 16, _MOST_ELEMENTS // (task.size * len(members)))
-    task = task.select(members) if task.members else task
+def _paths(task: Task, plan: running.Plan, count: int) -> Tensor:
+    """Solve again, for points (t, y) of each member at irregular times that no period of f can hide between."""
     schedule = task.schedule
     # Things happen soon after a dose, so the times crowd at the start of each segment.
-    knots = schedule.breakpoints.detach()
-    fractions = torch.linspace(0, 1, max(count // (knots.shape[1] - 1), 2), dtype=torch.float64, device="cpu") ** 2.1
-    distances = torch.minimum(knots[:, :-1, None] + knots.diff()[..., None] * fractions, knots[:, 1:, None]).flatten(1)
+    edges = schedule.breakpoints.detach()
+    fractions = torch.linspace(0, 1, max(count // (edges.shape[1] - 1), 2), dtype=torch.float64, device="cpu") ** 2.1
+    distances = torch.minimum(edges[:, :-1, None] + edges.diff()[..., None] * fractions, edges[:, 1:, None]).flatten(1)
     task = replace(task, schedule=replace(schedule, outputs=distances), differentiated=False, derived={})
     if task.model.opaque:
         run = EagerRun(task)
@@ -118,68 +109,75 @@ def _paths(task: Task, plan: running.Plan) -> Iterator[tuple[int, Tensor]]:
             ys = run.forward(keep=False).ys
     else:
         ys = running.run(task, plan)[0].ys
-    times = (schedule.origin[:, None] + schedule.direction[:, None] * distances).expand(len(members), -1)
-    paths = torch.cat([times[..., None], ys.reshape(*times.shape, -1).cpu().double()], dim=2)
-    for member, path in zip(members.tolist(), paths, strict=True):
-        yield member, path[path.isfinite().all(dim=1)]
+    times = (schedule.origin[:, None] + schedule.direction[:, None] * distances).expand(task.members or 1, -1)
+    return torch.cat([times[..., None], ys.reshape(*times.shape, -1).cpu().double()], dim=2)
 
 
-def _find_jumps(rhs: Rhs, task: Task, plan: running.Plan, positions: list[int]) -> Iterator[Site]:
-    budget = 4 * _CROSSINGS * len(positions)
-    for member, path in _paths(task, plan):
-        if budget <= 0:
-            return
-        if len(path) < 2 or path[0, 0] == path[-1, 0]:
-            continue
-        rtol, atol = task.tolerances.rtol, task.tolerances.atol
-        least = (torch.from_numpy(atol) + rtol * path[:, 1:].abs().amax(0)) * 100 / (path[-1, 0] - path[0, 0]).abs()
-        if rhs.trace is None:
-            probes = [(partial(_call, rhs), rhs.tracer.graph_break)]
-        else:
-            probes = [(partial(_replay, rhs, rhs.trace, member, i), rhs.site(i)) for i in positions]
-        for probe, site in probes:
-            crossings = _crossings(probe, path, rhs.trace is not None)
-            for i in crossings[:_CROSSINGS]:
-                budget -= 1
-                if site and _is_jump(probe, path[i], path[i + 1], least):
-                    yield site
+def _find_jump(evaluate: Evaluate, paths: Tensor, rtol: float, most: int) -> int | None:
+    """A switch at which f jumps, among at most `most` crossings of each."""
+    sides, _ = evaluate(torch.arange(len(paths), device="cpu"), paths)
+    is_finite = paths.isfinite().all(dim=2, keepdim=True)
+    crossings = ((sides.diff(dim=1) != 0) & is_finite[:, 1:] & is_finite[:, :-1]).nonzero()
+    if not len(crossings):
+        return None
+    groups = (crossings[crossings[:, 2] == switch] for switch in crossings[:, 2].unique())
+    members, cells, switches = torch.cat([group[:: math.ceil(len(group) / most)] for group in groups]).unbind(1)
+    before, after, rows = paths[members, cells], paths[members, cells + 1], torch.arange(len(cells), device="cpu")
+    fractions, changes = torch.linspace(0, 1, PARTS + 1, dtype=torch.float64, device="cpu")[:, None], []
+    for _ in range(ZOOMS):
+        points = torch.lerp(before[:, None], after[:, None], fractions)
+        sides, dydt = evaluate(members, points)
+        part = (sides[rows, :, switches].diff(dim=1) != 0).byte().argmax(dim=1)
+        before, after = points[rows, part], points[rows, part + 1]
+        changes.append((dydt[rows, part + 1] - dydt[rows, part]).abs())
+    spans = (paths[:, -1, :1] - paths[:, 0, :1]).abs()
+    least = SIGNIFICANT * rtol * paths[..., 1:].nan_to_num(0.0, 0.0, 0.0).abs().amax(dim=1) / spans
+    is_jump = ((changes[-1] > 0.5 * changes[-3]) & (changes[-1] > least[members])).any(dim=1)
+    return next(iter(switches[is_jump].tolist()), None)
 
 
-def _crossings(probe: Probe, path: Tensor, at_once: bool) -> list[int]:
-    """The points of the path after which a switch changes sides."""
-    if at_once:
-        return list(torch.vmap(probe)(path)[0].diff(dim=0).any(dim=1).nonzero().flatten().tolist())
-    return [i for i, pair in enumerate(pairwise(probe(point)[0] for point in path)) if not torch.equal(*pair)]
+def _signature(sides: Tensor) -> Tensor:
+    """One number that changes when any of the sides does."""
+    return sides @ torch.arange(1, len(sides) + 1, dtype=sides.dtype, device="cpu").sqrt()
 
 
-def _replay(rhs: Rhs, trace: Trace, member: int, position: int, point: Tensor) -> tuple[Tensor, Tensor]:
-    point = point.to(rhs.y0.dtype)
-    inputs = [(x[member] if varies else x).cpu() for x, varies in zip(rhs.inputs, rhs.batched, strict=True)]
-    y = point[1:].view(rhs.shape)
+def _replay(
+    rhs: Rhs, trace: Trace, positions: list[int], affordable: int, members: Tensor, points: Tensor
+) -> tuple[Tensor, Tensor]:
+    inputs = [x.cpu() for x in member_inputs(rhs, trace, range(len(trace.inputs)), rounded=True)]
+    own = {slot: x[members] for slot, x, varies in zip(trace.inputs, inputs, trace.batched, strict=True) if varies}
     given = [*zip(trace.inputs, inputs, strict=True), *zip(trace.numbers, rhs.numbers, strict=True)]
-    values = trace.run([*given, (T_SLOT, point[0]), (Y_SLOT, y)], lift=y)
-    return sides_of(trace, trace.calls[position], values), assemble(fill(trace.result, values), y).reshape(-1)
+
+    def at(point: Tensor, own: dict[int, Tensor]) -> tuple[Tensor, Tensor]:
+        y = point[1:].view(rhs.shape)
+        values = trace.run([*given, *own.items(), (T_SLOT, point[0]), (Y_SLOT, y)], lift=y)
+        sides = [_signature(sides_of(trace, trace.calls[position], values)) for position in positions]
+        return torch.stack(sides), assemble(fill(trace.result, values), y).reshape(-1)
+
+    points = points.to(rhs.y0.dtype)
+    try:
+        with quiet_vmap():
+            chunk = None if points[..., 0].numel() <= affordable else max(affordable // points.shape[1], 1)
+            found: tuple[Tensor, Tensor] = torch.vmap(torch.vmap(at, (0, None)), chunk_size=chunk)(points, own)
+            return found
+    except RuntimeError:  # vmap lacks an operation
+        return _each(lambda row, point: at(point, {slot: x[row] for slot, x in own.items()}), points)
 
 
-def _call(rhs: Rhs, point: Tensor) -> tuple[Tensor, Tensor]:
-    """For an f without a trace, whose switches may differ from call to call."""
-    y = point[1:].to(rhs.y0.dtype).to(rhs.y0.device).view(rhs.shape)
-    rhs = rhs.retrace(float(point[0]), y)
-    trace = rhs.tracer.to_trace()
-    sides = [sides_of(trace, trace.calls[i], rhs.tracer.values) for i in _moving_switches(rhs, trace)]
-    return torch.cat([point[:0], *sides]), assemble(rhs.tracer.returned, y).detach().cpu().reshape(-1)
+def _call(rhs: Rhs, members: Tensor, points: Tensor) -> tuple[Tensor, Tensor]:
+    """For an f without a trace, whose switches may differ from call to call. They count as one."""
+
+    def at(row: int, point: Tensor) -> tuple[Tensor, Tensor]:
+        y = point[1:].to(rhs.y0.dtype).to(rhs.y0.device).view(rhs.shape)
+        called = rhs.retrace(float(point[0]), y)
+        trace = called.tracer.to_trace()
+        sides = [sides_of(trace, trace.calls[i], called.tracer.values) for i in _moving_switches(called, trace)]
+        return _signature(torch.cat([point[:0], *sides]))[None], assemble(called.tracer.returned, y).cpu().reshape(-1)
+
+    return _each(at, points.where(points.isfinite().all(dim=2, keepdim=True), points[:, :1]))
 
 
-def _is_jump(probe: Probe, before: Tensor, after: Tensor, least: Tensor) -> bool:
-    """Bisect between two sides of a switch. Where f is continuous, its change shrinks with the interval."""
-    (side, low), (_, high) = probe(before), probe(after)
-    changes = []
-    for _ in range(_BISECTIONS):
-        middle = (before + after) / 2
-        found, slope = probe(middle)
-        if torch.equal(found, side):
-            before, low = middle, slope
-        else:
-            after, high = middle, slope
-        changes.append((high - low).abs())
-    return bool(((changes[-1] > 0.5 * changes[_BISECTIONS // 2]) & (changes[-1] > least)).any())
+def _each(at: Callable[[int, Tensor], tuple[Tensor, Tensor]], points: Tensor) -> tuple[Tensor, Tensor]:
+    results = [at(row, point) for row, path in enumerate(points) for point in path]
+    sides, dydt = (torch.stack(part).unflatten(0, points.shape[:2]) for part in zip(*results, strict=True))
+    return sides, dydt

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from .discontinuity_search import Found
-from .probing import CHUNK_ELEMENTS, Indices, Mask
+from .probing import CHUNK_ELEMENTS, Indices, Prober
 from .time_grid import Array, join
 
 # How many times worse than the outer samples the middle must be predicted.
@@ -22,6 +22,10 @@ ROUNDING = 100.0
 MAX_COLUMNS = 32
 # How far from y0, as a fraction, f is sampled. At y0 itself a factor such as y or 1 - y may hide every pulse.
 DISPLACEMENT = 0.02
+# A bump that may move with the state shortens the steps everywhere if it is this fraction of its column's range.
+# Lower ones, which any network of rectifiers has, get breakpoints only where they were seen.
+PROMINENT = 0.05
+RATE_SAMPLES, RATE_INTERVAL = 8, 2.0**-12  # the second as a fraction of the span
 _NODES = np.array([-2, -1, 1, 2, -3, 3, 0])  # in strides: the cubic's, the outer two, and the middle
 
 
@@ -56,6 +60,17 @@ def condensed(values: Tensor) -> Tensor:
     return padded.view(-1, MAX_COLUMNS).sum(dim=0)
 
 
+def operand_travel(prober: Prober, times: Array) -> float:
+    """How far the probe's fastest value would move over the span of `times`, at its greatest rate.
+
+    Rates are taken at a few irregular times, over intervals too short for a period to hide in.
+    """
+    starts = np.sort(_unequal(torch.empty(RATE_SAMPLES, dtype=torch.float64, device="cpu")).numpy() - 1)
+    probes = times[:, :1] + np.ptp(times, axis=1, keepdims=True) * (starts[:, None] + (0, RATE_INTERVAL)).ravel()
+    moves = [np.abs(x[:, 1::2] - x[:, ::2]) for x in prober.in_chunks(probes)]
+    return max(float(np.fmax.reduce(x, axis=None, initial=0.0)) for x in moves) / RATE_INTERVAL
+
+
 def find_bumps(times: Array, values: Array, eps: float, known: Array, anywhere: bool) -> Found:
     """Breakpoints that keep the steps from skipping what the samples show.
 
@@ -64,33 +79,34 @@ def find_bumps(times: Array, values: Array, eps: float, known: Array, anywhere: 
         values: Of shape `(rows, times, columns)`.
         eps: The precision that they were computed in.
         known: The sorted breakpoints so far, of shape `(1 or rows, breakpoints)`.
-        anywhere: Whether the bumps may move with the state. Steps are then kept short over the whole span.
+        anywhere: Whether the bumps may move with the state.
     """
     count, found = times.shape[1], []
     values = values / (ROUNDING * eps * np.abs(values).max(axis=1, keepdims=True) + 1e-300)
     strides = 2 ** np.arange(((count - 1) // 2).bit_length())
     centres = [np.arange(stride, count - 1, max(stride // 2, 1)) for stride in strides]
     stride, centre = np.repeat(strides, [len(x) for x in centres]), np.concatenate(centres)
-    is_hidden = np.zeros((len(values), len(centre)), np.bool_)
     most = max(CHUNK_ELEMENTS // (len(_NODES) * len(values) * max(values.shape[2], 4)), 1)
-    for part in (slice(i, i + most) for i in range(0, len(centre), most)):
-        is_hidden[:, part] = _is_hidden(times, values, centre[part] + stride[part] * _NODES[:, None])
-    for row in np.flatnonzero(is_hidden.any(axis=1)):
+    nodes = np.array_split(centre + stride * _NODES[:, None], len(centre) // most + 1, axis=1)
+    heights = np.hstack([_hidden_heights(times, values, part) for part in nodes])
+    for row in np.flatnonzero(heights.any(axis=1)):
         own, breakpoints = times[row % len(times)], known[row % len(known)]
-        for size in np.unique(stride[is_hidden[row]]):  # the finest first
-            middles, half = centre[is_hidden[row] & (stride == size)], max(size // 2, 1)
-            before, after = np.searchsorted(breakpoints, own[np.minimum(middles + size * _NODES[1:3, None], count - 1)])
-            middles = middles[after - before < 2]  # a gap with breakpoints on both flanks of its bump is seen to
-            if len(middles):
-                places = np.arange(0, count, half) if anywhere else middles[:, None] + half * np.arange(-2, 3)
-                added = own[np.unique(places.clip(0, count - 1))]
-                found.append(Found(np.full(len(added), row), added))
-                breakpoints = np.union1d(breakpoints, added)
+        passes = [(heights[row] > PROMINENT, True)] if anywhere else []
+        for is_hidden, everywhere in (*passes, (heights[row] > 0, False)):
+            for size in np.unique(stride[is_hidden]):  # the finest first
+                middles, half = centre[is_hidden & (stride == size)], max(size // 2, 1)
+                gaps = own[np.minimum([middles - size, middles + size], count - 1)]
+                middles = middles[np.ptp(np.searchsorted(breakpoints, gaps), axis=0) < 2]  # others are seen to
+                if len(middles):
+                    places = np.arange(0, count, half) if everywhere else middles[:, None] + half * np.arange(-2, 3)
+                    added = own[np.unique(places.clip(0, count - 1))]
+                    found.append(Found(np.full(len(added), row), added))
+                    breakpoints = np.union1d(breakpoints, added)
     return Found.join(found)
 
 
-def _is_hidden(times: Array, values: Array, nodes: Indices) -> Mask:
-    """For each row and each column of `nodes`, whether the gap hides a bump.
+def _hidden_heights(times: Array, values: Array, nodes: Indices) -> Array:
+    """For each row and each column of `nodes`, the height of the bump in the gap over its range, or zero.
 
     `values` are in units of their rounding error. Past the ends they stay the same.
     """
@@ -103,5 +119,6 @@ def _is_hidden(times: Array, values: Array, nodes: Indices) -> Mask:
             if order < 3:
                 table[:, order + 1 :] /= x[:, order + 1 :] - x[:, order, None]
         residuals = np.abs(table[:, 4:] * (x[:, 4:, None] - x[:, None, :3]).prod(axis=2))
-    is_hidden: Mask = residuals[:, 2] > 1 + CONTRAST * residuals[:, :2].max(axis=1)
-    return np.asarray(is_hidden.any(axis=2))
+    outer, middle = residuals[:, :2].max(axis=1), residuals[:, 2]
+    heights = np.where(middle > 1 + CONTRAST * outer, middle, 0.0) / (1 + np.ptp(values, axis=1, keepdims=True))
+    return np.asarray(heights.max(axis=2))

@@ -1,7 +1,7 @@
 """Evaluates part of a trace at many times at once, for one system or for the members of an ensemble."""
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from math import prod
 
 import numpy as np
@@ -9,6 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from .._torch_internals import quiet_vmap
 from .._tracing.time_dependence import Probe
 from .._tracing.trace import T_SLOT, Y_SLOT
 from .time_grid import Array
@@ -63,9 +64,16 @@ class Prober:
             return np.concatenate([*map(self, np.split(members, cuts), np.split(times, cuts))])
         grid = torch.from_numpy(times).to(self._like.dtype).to(self._like.device)
         try:
-            return self._at_once(members, grid)
+            with quiet_vmap():
+                return self._at_once(members, grid)
         except (RuntimeError, IndexError):  # vmap lacks an operation, or one of the times is outside a table
             return self._one_by_one(members, grid)
+
+    def in_chunks(self, times: Array) -> Iterator[Array]:
+        """The values at `times`, which has one row or one for each member, for a few members at a time."""
+        members = np.arange(max(self.members, len(times)))
+        count = min(len(members) * times.shape[1] * self.width // CHUNK_ELEMENTS + 1, len(members))
+        return (self(chunk, times[chunk % len(times)]) for chunk in np.array_split(members, count))
 
     def _run(self, t: Tensor, *own: Tensor) -> Tensor:
         values = self._trace.run([*self._shared, *zip(self._own, own, strict=True), (T_SLOT, t)], lift=t)

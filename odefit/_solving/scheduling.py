@@ -18,7 +18,7 @@ from .._tracing.trace import Trace
 from .discontinuities import Discontinuities, Roots, SignalSamples, find_discontinuities
 from .doses import doses_before_start, impulses_and_infusions, read_dose
 from .options import Options
-from .time_grid import Breakpoints, TimeGrid, make_schedule, place_breakpoints, read_rows, time_windows
+from .time_grid import Breakpoints, TimeGrid, Times, make_schedule, place_breakpoints, read_rows, time_windows
 
 MAX_ENTRIES = 2**28  # in one array of a schedule: 2 GB in float64
 
@@ -75,7 +75,7 @@ def build_schedule(rhs: Rhs, grid: TimeGrid, breakpoints: object, doses: Sequenc
     if rhs.trace and any(each.decides or each.signal for each in found.roots):
         first = sum(each.values.shape[1] for each in given)
         rhs, arrays["piecewise"] = _tabulate(rhs, rhs.trace, grid, found.roots, placed, first)
-    warnings = doses_before_start(doses, grid.origin, grid.ts.eps) if grid.t0 is None else []
+    warnings = doses_before_start(doses, Times(grid.origin, None, grid.ts.eps)) if grid.t0 is None else []
     return Scheduled(rhs, replace(make_schedule(grid, times, placed), **arrays), warnings)
 
 

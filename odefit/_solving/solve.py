@@ -82,7 +82,7 @@ def solve(
         dt: The fixed step, or an adaptive method's first step.
         max_dt: The longest step.
         max_steps: How many steps, accepted or not, an adaptive method may take for each member.
-        breakpoints: Times at which `f` jumps. Those where `f` compares `t` with a constant are found without this.
+        breakpoints: Times at which `f` jumps. Switches on `t` in torch's operations are found without this.
         doses: A list of `Dose`.
         sensitivity: `"adjoint"` (discrete), `"forward"`, `"backprop"` (the only one with second derivatives),
             `"interpolating"`, `"backsolve"` or `"auto"`.

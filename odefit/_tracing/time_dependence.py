@@ -26,6 +26,8 @@ _LINEAR = CASTS | names(
 _MULTIPLYING = PRODUCTS | names("mul outer cross addcmul lerp kron tensordot")
 # The indicators of these show all that they can do. After any other, f is sampled at the output times as well.
 _FULLY_INDICATED = names("exp exp2 expm1 sin cos sigmoid tanh erf erfc softplus")
+# These are smooth, and change their behaviour over a few units of their operand.
+_ACTIVATIONS = (_FULLY_INDICATED - {"sin", "cos"}) | names("gelu silu mish elu selu celu log_sigmoid cosh sinh atan")
 
 
 class Probe(NamedTuple):
@@ -42,25 +44,25 @@ class TimeDependence(NamedTuple):
 
     indicators: Probe | None  # of the part that depends on time alone, in float64 on the host
     roles: list[Role]
-    upstream: frozenset[int]  # the positions of the calls that the indicators depend on
+    has_switches: bool  # whether any indicator is that of a switch
+    cuts: frozenset[int]  # the positions of the solved switches at which the search must cut the span
     samples: Probe | None  # the values to sample at the output times
     mixed: bool  # whether time meets the state before a nonlinear call, so that the samples depend on the state
-
-    @property
-    def has_switches(self) -> bool:
-        return Role.SIGN in self.roles or Role.LEVEL in self.roles
+    activations: Probe | None  # the operands of the activation functions that mix the two
+    only_activations: bool  # whether nothing else calls for samples
 
 
 def time_dependence(trace: Trace, solved: set[int]) -> TimeDependence:
     """`solved` holds the positions of the switches whose times are known by formula."""
     nonlinear, degrees, has_high_degree = _nonlinear_calls(trace)
     alone = [position for position in nonlinear if not _meets_state(trace, trace.calls[position])]
-    mixed = any(
-        describe(trace.calls[position].function).name not in ("sin", "cos") for position in {*nonlinear} - {*alone}
-    )
+    mixing = [trace.calls[position] for position in sorted({*nonlinear} - {*alone})]
+    mixing = [call for call in mixing if describe(call.function).name not in ("sin", "cos")]
+    activations = [call for call in mixing if describe(call.function).name in _ACTIVATIONS and call.outputs]
+    arguments = [value_slots(call)[0] for call in activations]
     used = _operands_behind(trace, [trace.calls[position] for position in alone])
     watched: dict[int, list[Indicator]] = {}
-    needs_samples = mixed or has_high_degree
+    needs_samples = has_high_degree or len(activations) < len(mixing)
     unrepeatable = _results_after(trace, lambda operation: operation.kind is Kind.OTHER)
     layers = _results_after(trace, lambda operation: operation.name in PRODUCTS)
     for position in sorted({*alone} - solved):
@@ -80,12 +82,22 @@ def time_dependence(trace: Trace, solved: set[int]) -> TimeDependence:
     watched = {position: found for position, found in watched.items() if found}
     behind = {id(call) for call in _calls_behind(trace, [trace.calls[position] for position in watched])}
     upstream = frozenset(position for position, call in enumerate(trace.calls) if id(call) in behind)
+    roles = [indicator.role for found in watched.values() for indicator in found]
+    has_switches, cuts = Role.SIGN in roles or Role.LEVEL in roles, upstream & solved
+    if not has_switches:
+        # Steps land on a signal's samples anyway, and a search between every two would cost far more than the solve.
+        signals = {i for i in cuts if describe(trace.calls[i].function).name == "sample"}
+        continuous = {i for i in signals if not indicators.jump_indicators(trace, trace.calls[i])}
+        cuts, needs_samples = cuts - continuous, needs_samples or bool(continuous)
     return TimeDependence(
         indicators=_indicator_probe(trace, watched, upstream) if watched else None,
-        roles=[indicator.role for found in watched.values() for indicator in found],
-        upstream=upstream,
-        samples=_sample_probe(trace, mixed) if needs_samples else None,
-        mixed=mixed,
+        roles=roles,
+        has_switches=has_switches,
+        cuts=cuts,
+        samples=_sample_probe(trace, bool(mixing)) if needs_samples or mixing else None,
+        mixed=bool(mixing),
+        activations=make_probe(trace, trace.calls, arguments) if arguments else None,
+        only_activations=not needs_samples,
     )
 
 

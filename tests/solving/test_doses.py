@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from odefit import Batched, Dose, solve
+from odefit import Batched, Dose, OdefitWarning, Problem, fit_shooting, solve
 from tests.problems import CONTINUOUS, close, decay, double, each_engine, each_mode, gradient, leaf
 
 TS = double([0, 0.7, 1.9, 3.1, 5])
@@ -121,3 +121,33 @@ def test_bad_doses_are_named(doses, error, words):
 def test_doses_refuse_backward_time():
     with pytest.raises(ValueError, match="time to run forward"):
         solve(decay, [0.0], [1, 0], 1.0, doses=[Dose(0.5, 1.0)])
+
+
+@pytest.mark.parametrize(
+    ("ts", "dose"),
+    [
+        ([1, 2], Dose([0, 12], 100)),
+        ([1, 2], Dose(0.5, 100, duration=1)),
+        (Batched([[0, 2], [1, 2]]), Dose(0, 100)),
+        ([1, 2], Dose(Batched([[1], [0, 1]]), 100)),
+    ],
+)
+def test_a_dose_before_an_implied_start_gets_a_warning(ts, dose):
+    for _ in range(2):  # the second solve finds its schedule in the cache
+        with pytest.warns(OdefitWarning, match=r"doses\[0\] begins.*Give t0"):
+            solve(decay, [0.0], ts, 0.1, doses=[dose])
+    solve(decay, [0.0], ts, 0.1, t0=1 if isinstance(ts, list) else Batched([0, 1]), doses=[dose])
+
+
+def test_a_dose_that_is_empty_or_at_the_start_gets_none():
+    ys = solve(decay, [0.0], torch.tensor([0.1, 1.0]), 0.0, doses=[Dose([0, 0.1], [0, 5])]).ys
+    close(ys[:, 0], [5, 5])
+
+
+@pytest.mark.parametrize("doses", [[Dose([0, 12], 100)], lambda k: [Dose([0, 12], 100)]])
+def test_a_problem_warns_of_a_dose_before_its_first_sample(doses):
+    ts = double([1, 4, 8, 13, 16, 20])
+    levels = (100 * (-0.1 * ts).exp() + 100 * (ts > 12) * (-0.1 * (ts - 12)).exp())[:, None]
+    with pytest.warns(OdefitWarning, match="Give t0"):
+        Problem(decay, [0.0], ts, levels, doses=doses)(0.1)
+    close(fit_shooting(Problem(decay, [0.0], ts, levels, doses=doses, t0=0), 0.2, segments=3).params, 0.1, rtol=1e-4)

@@ -159,3 +159,15 @@ def test_other_missed_jumps_warn():
 def test_harmless_switches_are_silent(f, expected):
     k = leaf(1.0)
     close(gradient(solve(f, 1.0, [0, 1], k, max_dt=0.1).ys[-1], k), expected, rtol=3e-3)
+
+
+def test_a_jump_is_noticed_after_many_harmless_solves():
+    def f(t, y, p):
+        return torch.where(y > p[0], -1.0, -p[1]) + 0 * y
+
+    for i in range(70):  # the switch is out of reach, or f is continuous across it
+        solve(f, 1.0, [0, 2], leaf([-5.0, 0.1] if i % 2 else [0.5, 1.0]))
+    with pytest.warns(OdefitWarning, match="jump term"):
+        solve(f, 1.0, [0, 2], leaf([0.5, 0.1]))
+    with pytest.warns(OdefitWarning, match="jump term"):
+        solve(f, 1.0, [0, 2], Batched(leaf([[-5.0, 0.1]] + [[0.5, 0.1]] + [[-5.0, 0.1]] * 998)))
