@@ -3,6 +3,7 @@
 from collections.abc import Hashable
 from dataclasses import dataclass
 from itertools import count
+from operator import attrgetter
 from typing import Any, Generic, TypeVar
 
 T = TypeVar("T")
@@ -37,10 +38,11 @@ class Cache(Generic[T]):
         if weight <= self._capacity:
             self._items[key] = _Item(value, weight, next(_ticks))
         items = self._items.copy()
-        while sum(item.weight for item in items.values()) > self._capacity:
-            oldest, _ = min(items.items(), key=lambda pair: pair[1].last_used)
-            del items[oldest]
-            self._items.pop(oldest, None)
+        if (excess := sum(map(attrgetter("weight"), items.values())) - self._capacity) > 0:
+            for oldest, item in sorted(items.items(), key=lambda pair: pair[1].last_used):
+                self._items.pop(oldest, None)
+                if (excess := excess - item.weight) <= 0:
+                    break
         return value
 
     def clear(self) -> None:

@@ -31,6 +31,13 @@ def _is_library(module: str | None) -> bool:
     return (module or "").partition(".")[0] in _LIBRARIES
 
 
+def _generator_state(generator: Any) -> object:
+    if hasattr(generator, "getstate"):
+        return generator.getstate()
+    is_legacy = hasattr(generator, "get_state")
+    return pickle.dumps(generator.get_state(legacy=False) if is_legacy else generator.bit_generator.state)
+
+
 class PythonState:
     """A snapshot of what f can reach.
 
@@ -41,7 +48,7 @@ class PythonState:
     def __init__(self, *roots: object) -> None:
         self.may_draw = False
         self._iterator: str | None = None
-        self._generators: list[Any] = [random, np.random.mtrand._rand]  # libraries draw from these unnamed
+        self._generators: list[Any] = [random, np.random]  # libraries draw from these unnamed
         self._values: dict[tuple[str, Hashable], object] = {}  # by name and place
         self._codes: list[CodeType] = []
         self._names = set(_IMPLICIT_NAMES)
@@ -58,7 +65,7 @@ class PythonState:
             followed |= new
             for i, name in new:
                 self._visit(name, self._namespaces[i].get(name), i)
-        self._draws = [x.getstate() if hasattr(x, "getstate") else pickle.dumps(x) for x in self._generators]
+        self._draws = list(map(_generator_state, self._generators))
 
     def change_since(self, before: "PythonState") -> str | None:
         """What changed between two snapshots that may reach f's result."""

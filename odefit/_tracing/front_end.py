@@ -35,6 +35,7 @@ class _Variant:
     side_effect: Site | None  # what the trace would lose
     repeats: bool = True  # whether a second call did the same as the first
     guard: Guard | None = None
+    awaits_guard: bool = False  # until its numbers come again, which in a sweep over one of them they never do
 
     def rhs(self, arguments: Arguments, inputs: list[Tensor]) -> Rhs:
         trace, tracer = self.trace, self.tracer
@@ -64,7 +65,7 @@ class FrontEnd:
         if tracer.graph_break is not None:
             return untraced(arguments, tracer)
         inputs, structure = tracer.inputs, tracer.structure
-        variant = _variant_of(arguments, tracer, structure)
+        variant = _variant_of(arguments, tracer, structure, latest)
         if variant.side_effect is None:
             variant = self._confirmed(variant, arguments, time, structure, inputs)
         if variant.side_effect is None:
@@ -86,10 +87,13 @@ class FrontEnd:
         identity = variant.key, repr(variant.tracer.numbers)
         known = self._variants.get(identity)
         failed = known.guard if known and known is self._latest and known.guard and known.guard.failed else None
-        if known and not failed:
+        if known and not failed and not known.awaits_guard:
             self._latest = known
             return known
-        function, first, second = arguments.function, variant.tracer, GuardTracer()
+        function, first, latest = arguments.function, variant.tracer, self._latest
+        second: Tracer = GuardTracer()
+        if known is None and latest is not None and latest.trace is variant.trace:
+            second, first.sites, variant.awaits_guard = Tracer(), latest.tracer.sites, True
         before = PythonState(function.f, function.form)
         trace_call(arguments, time, arguments.state, second)
         variant.repeats = (
@@ -101,11 +105,12 @@ class FrontEnd:
         if not variant.repeats:
             variant.side_effect = function.site("values that change from call to call")
             return variant
-        second.by_value |= first.by_value
-        variant.tracer, variant.guard = second, second.guard(variant.trace, inputs)
-        # A guard that never held, although the trace stayed the same, would fail again.
-        if second.release_and_find_kept() or (failed and not failed.passes):
-            variant.guard = None
+        if isinstance(second, GuardTracer):
+            second.by_value |= first.by_value
+            variant.tracer, variant.guard = second, second.guard(variant.trace, inputs)
+            # A guard that never held, although the trace stayed the same, would fail again.
+            if second.release_and_find_kept() or (failed and not failed.passes):
+                variant.guard = None
         if change := PythonState(function.f, function.form).change_since(before):
             variant.side_effect = function.site(change)
         elif not before.may_draw:  # a guard cannot see a draw that seldom matters, so such an f is always called twice
@@ -113,7 +118,7 @@ class FrontEnd:
         return variant
 
 
-def _variant_of(arguments: Arguments, tracer: Tracer, structure: Hashable) -> _Variant:
+def _variant_of(arguments: Arguments, tracer: Tracer, structure: Hashable, latest: _Variant | None) -> _Variant:
     """Releases the tracer. All calls of one structure share one trace, and so their kernels."""
     function, shape = arguments.function, tracer.y.shape
     trace = CACHE.get(structure) or CACHE.put(structure, tracer.to_trace())
@@ -123,7 +128,8 @@ def _variant_of(arguments: Arguments, tracer: Tracer, structure: Hashable) -> _V
     key = trace, tuple(x.requires_grad for x in tracer.inputs)
     keeps = any(flags & DYNAMIC for flags in tracer.release_and_find_kept())
     side_effect = tracer.side_effect or (function.site(KEPT) if keeps else None)
-    return _Variant(trace, key, shape, arguments.placement, function.swapped_arguments(), tracer, side_effect)
+    warnings = latest.warnings if latest is not None and latest.trace is trace else function.swapped_arguments()
+    return _Variant(trace, key, shape, arguments.placement, warnings, tracer, side_effect)
 
 
 def _first_call(arguments: Arguments, time: float) -> tuple[Arguments, Tracer]:

@@ -268,7 +268,7 @@ def test_nothing_of_the_users_is_kept_alive(tracings):
 
 def test_closures_that_take_turns_are_traced_once_a_solve(tracings):
     fields = {k: lambda t, y, k=k: -k * y for k in (0.1, 0.2, 0.3)}
-    for _ in range(2):
+    for _ in range(3):
         tracings.clear()
         for k, f in fields.items():
             close(rate(f), k)
