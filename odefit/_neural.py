@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from ._solving.options import check_options
+from ._solving.prepared import Timing
 from ._solving.solution import Solution
 from ._solving.solve import solve
 
@@ -42,7 +43,7 @@ class NeuralODE(nn.Module):
         _check_net(net, time_dependent)
         _check_names(solve_options)
         given = {**_DEFAULTS, **solve_options}
-        check_options(**{name: given[name] for name in inspect.signature(check_options).parameters})
+        check_options(**{name: value for name, value in given.items() if name not in Timing._fields})
         self.net, self.time_dependent, self.options = net, time_dependent, solve_options
 
     def forward(self, y0: Any, ts: Any, **solve_options: Any) -> Tensor:

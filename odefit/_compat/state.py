@@ -30,7 +30,8 @@ class PackedField:
         if len(devices := {x.device for x in parts}) > 1:
             raise ValueError(f"The parts of y0 are on {' and '.join(sorted(map(str, devices)))}. Move them to one.")
         self._user = func
-        self.func = getattr(func, "forward", func)  # solve tells fields apart by the code that it finds here
+        # solve tells functions apart by the code that it finds here, and reads the names of their arguments.
+        self.func = self.__wrapped__ = getattr(func, "forward", func)
         self._shapes = [x.shape for x in parts]
         self.is_complex = any(x.is_complex() for x in parts)
         self.y0 = self._pack(parts)

@@ -112,7 +112,8 @@ def test_each_change_after_a_repeated_call(name):
 def test_a_repeated_ensemble_with_doses_and_a_signal_is_prepared_once(cache, monkeypatch):
     world, work = World(), []
     world.members = 2
-    world.outcome(cache=True)
+    for _ in range(2):  # after other numbers, f gets its guard when these have come twice
+        world.outcome(cache=True)
     for module, name in ((front_end, "_first_call"), (prepared, "_prepare")):
         function = getattr(module, name)
         monkeypatch.setattr(module, name, lambda *args, call=function: work.append(call) or call(*args))

@@ -242,6 +242,8 @@ def test_odeints_order_gets_a_warning_every_time(f):
 def test_odeints_order_in_a_problem_and_in_an_error():
     with pytest.warns(OdefitWarning, match="odeint"):
         odefit.Problem(in_odeints_order, 1.0, [0, 1], [1.0, 0.5], engine="torch")(0.3)
+    with pytest.warns(OdefitWarning, match="Swap them"):
+        odefit.compat.odeint(in_odeints_order, double(1.0), double([0, 1]), engine="torch")
     with pytest.raises(IndexError, match=r"odeint.*Swap them"):
         solve(lambda y, t: [y[1], -y[0]], [0.0, 1.0], [0, 1])
 
