@@ -19,8 +19,8 @@ from .._fitting.result import FitResult
 from .._inference.band import Band, prediction_band
 from .._inference.fitted import FittedLoss
 from .._inputs import Batched, Dose, to_tensor
-from .._solving.doses import as_doses, doses_before_start
-from .._solving.solve import solve
+from .._solving.doses import doses_before_start
+from .._solving.solve import as_doses, solve
 from .._solving.time_grid import read_rows
 from .._trees import map_leaves
 from .forecast import TimesNotObservable, observe_at
