@@ -13,9 +13,9 @@ from .._inputs import to_tensor
 from .._tracing.rhs import Rhs
 from .._tracing.switches import SignalCall, Switches, affine_parts, find_switches, is_tabulated
 from .._tracing.trace import Trace, assemble
-from .discontinuity_search import MAX_SWITCHES, Found, search, too_many_switches
+from .discontinuity_search import MAX_SWITCHES, Found, NotSearchable, search, too_many_switches
 from .output_sampling import condensed, find_bumps, operand_travel, sample_times, typical_state
-from .probing import Prober
+from .probing import Prober, for_each_member
 from .time_grid import EPS64, Array, TimeGrid, Times, join
 
 _CPU = torch.device("cpu")
@@ -69,7 +69,8 @@ def find_discontinuities(rhs: Rhs, grid: TimeGrid, adaptive: bool) -> Discontinu
 def member_inputs(rhs: Rhs, trace: Trace, positions: Sequence[int], rounded: bool = False) -> list[Tensor]:
     """The inputs at these positions. When one member is solved alone, a `Batched` signal still holds them all."""
     pairs = [(rhs.inputs[i] if rounded else rhs.unrounded(i), trace.slots[trace.inputs[i]].shape) for i in positions]
-    return [x if rhs.member is None or x.shape == shape else x[rhs.member] for x, shape in pairs]
+    inputs = [x if rhs.member is None or x.shape == shape else x[rhs.member] for x, shape in pairs]
+    return [x.clone() for x in inputs] if trace.overwritten else inputs  # f may write to a tensor that it captures
 
 
 def _on_host(tensors: Sequence[Tensor]) -> list[Tensor]:
@@ -100,10 +101,11 @@ def _analyse(rhs: Rhs, trace: Trace, switches: Switches, grid: TimeGrid, adaptiv
     rows, spans = prober.members, np.sort(join([grid.origin, grid.ends]), axis=1)
     spans = np.broadcast_to(spans, (rows, 2)) if rows > 1 else np.array([[spans.min(), spans.max()]])
     known = join([np.empty((rows, 0)), *(x.times.values[:rows] for x in roots if x.position in in_time.cuts)])
-    found = search(prober, in_time.roles, spans, Found(np.repeat(np.arange(rows), known.shape[1]), known.ravel()))
-    jumps, pulses = (_as_times(each, rows) for each in found)
-    if not prober.sizes:  # it could not be evaluated at any time
-        pulses = [grid.ts._replace(tracked=None)]
+    try:
+        found = search(prober, in_time.roles, spans, Found(np.repeat(np.arange(rows), known.shape[1]), known.ravel()))
+        jumps, pulses = (_as_times(each, rows) for each in found)
+    except NotSearchable:
+        jumps, pulses = [], [grid.ts._replace(tracked=None)]
     return Discontinuities(roots, jumps, pulses if adaptive else [])
 
 
@@ -126,8 +128,7 @@ def _solve_for_roots(rhs: Rhs, trace: Trace, switches: Switches, grid: TimeGrid)
     def one(*given: Tensor) -> list[Tensor]:
         return affine_parts(switches, given, rhs.numbers, reach)
 
-    axes, tensors = tuple(0 if trace.batched[i] else None for i in chosen), _on_host(tensors)
-    results = iter(torch.vmap(one, axes)(*tensors) if 0 in axes else [x[None] for x in one(*tensors)])
+    results = iter(for_each_member(one, _on_host(tensors), [trace.batched[i] for i in chosen]))
     roots = [
         _roots(next(results), next(results), eps, position=c.position, decides=c.decides) for c in switches.crossings
     ]

@@ -22,8 +22,9 @@ ROUND_ELEMENTS, MIN_CELLS, MAX_CELLS = 4096, 8, 128
 # breakpoints only if it falls by exp(-QUIET) somewhere, as a step sees the tails of others. Below exp(-NEGLIGIBLE) of
 # the highest it is lost to rounding.
 FLANK, QUIET, NEGLIGIBLE = 2.0, 8.0, 40.0
-# An indicator this small against its largest value, which also wiggles, is rounding error.
-NOISE = 1e-12
+# An indicator is rounding error if it wiggles while this small against its largest value. So it is if it is this small
+# outright and has only a few significant bits, as the difference of two equal sums has.
+NOISE, NOISE_BITS = 1e-12, 12
 _HUGE = 1e300  # stands in for infinity, whose differences would be NaN
 # Where a bracket is probed: around the secant's root for speed, and at fixed places so that it always shrinks.
 _AROUND_SECANT, _QUARTERS = np.array([-(2.0**-7), -(2.0**-18), 2.0**-18, 2.0**-7]), np.array([0.25, 0.5, 0.75])
@@ -59,6 +60,10 @@ class _Peaks(NamedTuple):
     times: Array
     widths: Array
     heights: Array
+
+
+class NotSearchable(Exception):
+    """The indicators cannot be evaluated."""
 
 
 def too_many_switches(start: float, stop: float) -> UnusableValue:
@@ -134,10 +139,12 @@ class _Search:
         beyond[:, -2] = panels.stops
         times = beyond.clip(panels.earliest[:, None], panels.latest[:, None])
         values, clipped = self._prober(panels.members, times), times != beyond
-        if not values.size:
-            return []
+        if not len(self._roles) and not values.size:
+            raise NotSearchable
         if not len(self._roles):
             self._start_columns()
+        if values.shape[2] != len(self._roles):  # f fails throughout, so no solution passes here on this branch
+            return []
         times, following = times[:, 1:-1], []
         closer = np.zeros((len(times), cells), np.bool_)  # the cells that become panels
         is_cut = np.zeros(len(times), np.bool_)
@@ -191,13 +198,20 @@ class _Search:
         turns = np.sign(before) != np.sign(after)
         reach = np.sign(before - after) * np.maximum(np.abs(before), np.abs(after))
         near = turns & ~is_phase & (np.abs(self._sides(x + reach) - sides) > 0)
-        sizes = np.fmax.reduce(np.abs(x), axis=1)
-        np.fmax.at(self._largest, panels.members, sizes)
-        is_real = ((sizes > NOISE * self._largest[panels.members]) | (turns.sum(axis=1) <= 2))[:, None]
+        is_real = ~self._is_noise(panels.members, x, turns)[:, None]
         changes &= is_real
         near &= is_real
         leaves_domain = np.diff(np.isnan(x), axis=1)
         return (changes | near[:, :-1] | near[:, 1:] | leaves_domain).any(axis=2), changes
+
+    def _is_noise(self, members: Indices, x: Array, turns: Mask) -> Mask:
+        """For each panel and column, whether it holds only rounding error, whose changes of sign are without end."""
+        sizes = np.fmax.reduce(np.abs(x), axis=1)
+        np.fmax.at(self._largest, members, sizes)
+        is_noise: Mask = (sizes <= NOISE * self._largest[members]) & (turns.sum(axis=1) > 2)
+        if (is_tiny := sizes < NOISE).any():
+            is_noise |= is_tiny & (np.ldexp(np.frexp(x)[0], NOISE_BITS) % 1 == 0).all(axis=1)
+        return is_noise
 
     def _cut_at_roots(self, panels: Panels, times: Array, x: Array, changes: Mask) -> Panels:
         """Cut at one root in each cell: that of the first column to change, as later ones may just follow it."""

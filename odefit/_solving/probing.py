@@ -21,6 +21,8 @@ Mask = NDArray[np.bool_]
 CHUNK_ELEMENTS = 2**21
 # Larger inputs of a member, such as a signal, are not copied for each row of times. Members then take turns.
 MAX_GATHERED_ELEMENTS = 256
+# vmap lacks an operation, a time is outside a table, or a call of an untraceable f does not run on its own.
+_FAILURES = (RuntimeError, IndexError, TypeError)
 
 
 class Prober:
@@ -58,7 +60,10 @@ class Prober:
         self.sizes: list[int] = []
 
     def __call__(self, members: Indices, times: Array) -> Array:
-        """The values `(rows, times, columns)` at `times[i]` for `members[i]`, which ascend. NaN where f fails."""
+        """The values `(rows, times, columns)` at `times[i]` for `members[i]`, which ascend. NaN where f fails.
+
+        There are no columns if it fails everywhere.
+        """
         if sum(x[0].numel() for x in self._own.values()) > MAX_GATHERED_ELEMENTS and members[0] != members[-1]:
             cuts = np.flatnonzero(np.diff(members)) + 1
             return np.concatenate([*map(self, np.split(members, cuts), np.split(times, cuts))])
@@ -66,7 +71,7 @@ class Prober:
         try:
             with quiet_vmap():
                 return self._at_once(members, grid)
-        except (RuntimeError, IndexError):  # vmap lacks an operation, or one of the times is outside a table
+        except _FAILURES:
             return self._one_by_one(members, grid)
 
     def in_chunks(self, times: Array) -> Iterator[Array]:
@@ -78,6 +83,7 @@ class Prober:
     def _run(self, t: Tensor, *own: Tensor) -> Tensor:
         values = self._trace.run([*self._shared, *zip(self._own, own, strict=True), (T_SLOT, t)], lift=t)
         columns = [values[slot].reshape(-1) for slot in self._wanted]
+        columns = [torch.view_as_real(x).reshape(-1) if x.is_complex() else x for x in columns]
         self.sizes = [len(column) for column in columns]
         joined = torch.cat(columns) if len(columns) > 1 else columns[0]
         return joined if self._reduce is None else self._reduce(joined.to(t.dtype))
@@ -96,10 +102,28 @@ class Prober:
     def _one_by_one(self, members: Indices, grid: Tensor) -> Array:
         found = {}
         for row, column in np.ndindex(*grid.shape):
-            with contextlib.suppress(RuntimeError, IndexError):
+            with contextlib.suppress(*_FAILURES):
                 values = self._run(grid[row, column], *(x[members[row]] for x in self._own.values()))
                 found[row, column] = values.cpu().double().numpy()
-        result = np.full((*grid.shape, max(map(len, found.values()), default=0)), np.nan)
+        # A mask on time may select more elements at one time than at another, and then no column means anything.
+        if len({len(value) for value in found.values()}) != 1:
+            return np.empty((*grid.shape, 0))
+        result = np.full((*grid.shape, len(next(iter(found.values())))), np.nan)
         for place, value in found.items():
             result[place] = value
         return result
+
+
+def for_each_member(
+    function: Callable[..., list[Tensor]], inputs: Sequence[Tensor], batched: Sequence[bool]
+) -> list[Tensor]:
+    """The function's results with a first axis of members, of which there is one if no input is batched."""
+    if not any(batched):
+        return [x[None] for x in function(*inputs)]
+    try:
+        with quiet_vmap():
+            return list(torch.vmap(function, tuple(0 if own else None for own in batched))(*inputs))
+    except _FAILURES:
+        members = range(len(inputs[batched.index(True)]))
+        each = [function(*(x[i] if own else x for x, own in zip(inputs, batched, strict=True))) for i in members]
+        return [torch.stack(parts) for parts in zip(*each, strict=True)]

@@ -5,7 +5,7 @@ Gaussian has a peak. Any spelling of a pulse is a chain of these operations, so 
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from enum import IntEnum
 from typing import Any, NamedTuple
 
@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from .operations import COMPARISONS, Kind, describe, names
-from .trace import LITERAL, Call, Template, Trace, fill, literal
+from .trace import LITERAL, Call, Template, Trace, fill, literal, operand_slots
 
 
 class Role(IntEnum):
@@ -85,16 +85,18 @@ def jump_indicators(trace: Trace, call: Call) -> list[Indicator]:
         x, table = operands[:2] if name == "bucketize" else operands[1::-1]
         if len(trace.slots[table].shape) == 1 and type(x) is int:
             return [Indicator(Role.LEVEL, _place_in_table, (x, table))]
-    if name in ("argmax", "argmin", "argsort", "searchsorted"):
+    if name in ("argsort", "searchsorted"):
         return [_chosen_index(call)]
+    if name in ("argmax", "argmin"):
+        return [_leader(call)]
     return []
 
 
 def kink_indicators(call: Call) -> list[Indicator]:
     """Those that show where the call's result is continuous and its slope is not."""
     name, operands = describe(call.function).name, operands_of(call)
-    if name in ("max", "min") and len(call.outputs) == 2:
-        return [_chosen_index(call)]
+    if name in ("amax", "amin") or (name in ("max", "min") and len(operand_slots(call)) == 1):
+        return [_leader(call)]
     if name == "sample":
         return [Indicator(Role.LEVEL, _place_in_table, (operands[2], operands[0]))]
     corners = operands[1:] if name in KINKS_AT_OPERANDS else map(literal, _KINKS_AT.get(name, ()))
@@ -132,6 +134,20 @@ def _excess(a: Tensor, b: Tensor) -> Tensor:
     """Either may be a Python number, or a truth value, which torch does not subtract."""
     a, b = (x.float() if isinstance(x, Tensor) and x.dtype is torch.bool else x for x in (a, b))
     return a - b
+
+
+def _leader(call: Call) -> Indicator:
+    """For a maximum or minimum along some axes: by how much each element is ahead of all the others."""
+    sign, keywords = 1 if "max" in describe(call.function).name else -1, dict(call.kwargs)
+    axes = call.args[1] if len(call.args) > 1 else keywords.get("dim", keywords.get("axis", literal(None)))
+
+    def lead(x: Tensor, dim: int | Sequence[int] | None) -> Tensor:
+        dims = (dim,) if isinstance(dim, int) else tuple(dim or range(x.ndim))
+        x = sign * x.movedim(dims, tuple(range(len(dims)))).flatten(0, len(dims) - 1) if x.ndim else x[None]
+        best = x.topk(min(len(x), 2), dim=0).values
+        return x - torch.where(x == best[0], best[-1], best[0])
+
+    return Indicator(Role.SIGN, lead, (operands_of(call)[0], axes))
 
 
 def _chosen_index(call: Call) -> Indicator:

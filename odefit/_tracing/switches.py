@@ -11,7 +11,7 @@ from torch import Tensor
 from .._signal import TERMS
 from .indicators import ZERO
 from .operations import COMPARISONS, Kind, describe, names
-from .time_dependence import Probe, TimeDependence, make_probe, time_dependence, value_slots
+from .time_dependence import Probe, TimeDependence, is_repeatable, make_probe, time_dependence, value_slots
 from .trace import DYNAMIC, SLICE, T_SLOT, TIME, Y_SLOT, Call, Slot, Template, Trace, fill, kept_on_trace, literal
 
 _AFFINE = names("add sub rsub neg positive to float double type_as mul div")
@@ -54,7 +54,7 @@ def find_switches(trace: Trace) -> Switches:
     wanted = [x for crossing in crossings for x in (crossing.left, crossing.right) if type(x) is int]
     wanted += [x for signal in signals for x in (signal.times, signal.values, signal.argument)]
     calls = trace.needed_for(wanted) if wanted else []
-    if any(describe(call.function).kind is Kind.OTHER for call in calls):  # a replay would not reproduce these
+    if not all(is_repeatable(trace, call) for call in calls):
         crossings, signals, calls, wanted = [], [], [], []
     affine = make_probe(trace, calls, wanted)
     in_time = time_dependence(trace, {each.position for part in (crossings, signals) for each in part})
@@ -82,7 +82,7 @@ def _affine_switches(trace: Trace) -> tuple[list[Crossing], list[SignalCall]]:
         is_comparison = name in COMPARISONS and len(args) == 2
         if in_place and trace.slots[args[0]].depends & DYNAMIC == TIME:
             affine -= {args[0], *trace.overwritten}
-        if kind is Kind.OTHER or not all(map(known, operands)):
+        if not is_repeatable(trace, call) or not all(map(known, operands)):
             unknown.update(call.outputs)
             for side, other in (args, args[::-1]) if is_comparison else ():
                 if side in folded and known(other):
@@ -94,7 +94,7 @@ def _affine_switches(trace: Trace) -> tuple[list[Crossing], list[SignalCall]]:
         elif name in _SWITCHES_AT_ZERO:
             crossings.append(Crossing(position, args[0], ZERO))
             folded |= {call.outputs[0]: args[0]} if name == "abs" else {}
-        elif name in _SWITCHES_AT_OPERANDS and len(call.outputs) == 1:
+        elif name in _SWITCHES_AT_OPERANDS and len(operands) > 1:
             crossings += [Crossing(position, args[0], slot) for slot in operands[1:]]
         elif name == "sample" and timed == [args[3]]:
             signals.append(SignalCall(position, args[0][2], *args[1:]))

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 from math import prod
+from types import NoneType
 from typing import Any, NamedTuple
 
 import torch
@@ -10,7 +11,7 @@ from torch import Tensor
 
 from . import indicators
 from .indicators import PIECEWISE_CONSTANT, Indicator, Role, operands_of
-from .operations import CASTS, LIKE, PRODUCTS, SHAPED_AS, Kind, Operation, describe, names
+from .operations import CASTS, LIKE, PRODUCTS, SHAPED_AS, TRAINING, Kind, describe, names
 from .trace import LITERAL, STATE, T_SLOT, TIME, Y_SLOT, Call, Slot, Template, Trace, literal, operand_slots, slots_in
 
 # A polynomial of a higher degree than this can be a narrow bump, as in cos(t)**8 squared a few times.
@@ -20,7 +21,7 @@ MAX_LAYER_WIDTH = 64
 
 _LINEAR = CASTS | names(
     """add sub rsub neg positive sum mean cumsum diff trace index_add scatter scatter_add index_put where masked_fill
-    fill zero copy deg2rad rad2deg detach data amax amin max min any all logical_and logical_or logical_xor logical_not
+    fill zero copy deg2rad rad2deg detach data any all logical_and logical_or logical_xor logical_not
     embedding trapezoid nan_to_num conv1d conv2d conv3d"""
 )
 _MULTIPLYING = PRODUCTS | names("mul outer cross addcmul lerp kron tensordot")
@@ -63,15 +64,15 @@ def time_dependence(trace: Trace, solved: set[int]) -> TimeDependence:
     used = _operands_behind(trace, [trace.calls[position] for position in alone])
     watched: dict[int, list[Indicator]] = {}
     needs_samples = has_high_degree or len(activations) < len(mixing)
-    unrepeatable = _results_after(trace, lambda operation: operation.kind is Kind.OTHER)
-    layers = _results_after(trace, lambda operation: operation.name in PRODUCTS)
+    unrepeatable = _results_after(trace, lambda call: not is_repeatable(trace, call))
+    layers = _results_after(trace, lambda call: describe(call.function).name in PRODUCTS)
     for position in sorted({*alone} - solved):
         call = trace.calls[position]
         jumps = indicators.jump_indicators(trace, call)
         switches = jumps or indicators.kink_indicators(call)
         operands = operand_slots(call)
         is_wide_layer = operands[0] in layers and prod(trace.slots[operands[0]].shape) > MAX_LAYER_WIDTH
-        if not unrepeatable.isdisjoint(operands) or (switches and not jumps and is_wide_layer):
+        if not unrepeatable.isdisjoint((*operands, *call.outputs)) or (switches and not jumps and is_wide_layer):
             needs_samples = True
         elif switches:
             watched[position] = switches
@@ -107,6 +108,14 @@ def value_slots(call: Call) -> list[int]:
     return slots[1:] if name in LIKE else slots[:1] if name in SHAPED_AS else slots
 
 
+def is_repeatable(trace: Trace, call: Call) -> bool:
+    """Whether running the call again gives the same real numbers. An f that cannot be traced has others."""
+    name, kind, _ = describe(call.function)
+    lost = any(type(x) is not int and x[0] == LITERAL and x[2] is None and x[1] is not NoneType for x in call.args)
+    dtypes = [trace.slots[slot].dtype for slot in (*operand_slots(call), *call.outputs)]
+    return not (kind is Kind.OTHER or name in TRAINING or lost or any(x and x.is_complex for x in dtypes))
+
+
 def _nonlinear_calls(trace: Trace) -> tuple[list[int], dict[int, int], bool]:
     """The calls that are not polynomial in time, each slot's degree, and whether any is above `MAX_DEGREE`.
 
@@ -128,7 +137,7 @@ def _nonlinear_calls(trace: Trace) -> tuple[list[int], dict[int, int], bool]:
             nonlinear.append(position)
         else:
             degree = max(given)
-            is_linear = (
+            is_linear = is_repeatable(trace, call) and (
                 kind is Kind.MOVEMENT or name in _LINEAR | LIKE or (name == "div" and operands[1] not in degrees)
             )
             if not is_linear or indicators.kink_indicators(call):
@@ -160,11 +169,11 @@ def _operands_behind(trace: Trace, calls: list[Call]) -> set[int]:
     return {slot for call in (*calls, *_calls_behind(trace, calls)) for slot in operand_slots(call)}
 
 
-def _results_after(trace: Trace, is_source: Callable[[Operation], bool]) -> set[int]:
-    """The slots that depend on an operation of some kind."""
+def _results_after(trace: Trace, is_source: Callable[[Call], bool]) -> set[int]:
+    """The slots that depend on a call of some kind."""
     slots: set[int] = set()
     for call in trace.calls:
-        if is_source(describe(call.function)) or not slots.isdisjoint(operand_slots(call)):
+        if is_source(call) or not slots.isdisjoint(operand_slots(call)):
             slots.update(call.outputs or operand_slots(call)[:1])
     return slots
 

@@ -57,6 +57,8 @@ def test_a_narrow_bump_is_found_with_two_outputs(name, centre, log_width, backwa
         (lambda t: (torch.sin(t) > math.cos(1e-4)) * 1e4, 32),
         (lambda t: (t.floor() - (t - 1e-6).floor()) * 1e4, 1),
         (lambda t: (t * t - 2 * CENTRE * t + CENTRE**2 < 0) + 0.01, 1),  # it only touches, amid rounding errors
+        (lambda t: (1 - t.sin() ** 2 - t.cos() ** 2).abs() + 0.01, 1),  # nothing but rounding errors
+        (lambda t: torch.stack([1 - ((t - CENTRE) * 1e3) ** 2, 0 * t]).amax() * 1e3, 4 / 3),
         (lambda t: (t * 50 % 1 < 0.1) * 0.1, 1),  # 10,000 switches
         (lambda t: torch.column_stack([t[None], t[None]]).sum().abs(), 1e4),  # vmap cannot run this
     ],
@@ -70,6 +72,13 @@ def test_switches_that_cannot_be_compiled_are_found():
     close(area(lambda t: hat(t % 24), engine="torch"), 4)
     close(area(lambda t: (t - double([7 - 1e-4, 7, 7 + 1e-4])).abs().argmin() == 1, engine="torch"), 1e-4)
     close(area(lambda t: t.clone().sub_(CENTRE).mul_(1e3).square_().neg_().exp_(), engine="torch") * 1e3, ROOT_PI, 1e-5)
+
+
+def test_calls_that_do_not_run_again_are_left_out_of_the_search():
+    pulse, starts = lambda t: torch.exp(-(((t - CENTRE) * 100) ** 2)) * 100, double([10, CENTRE])
+    close(area(lambda t: pulse(t) + 0 * torch.exp(1j * t).real, engine="torch"), ROOT_PI, rtol=1e-5)
+    close(area(lambda t: pulse(t) + 0 * torch.dropout(t, 0.5, True).tanh(), engine="torch"), ROOT_PI, rtol=1e-5)
+    close(area(lambda t: torch.exp(100 * (starts[starts < t] - t)).sum() * 100, engine="torch"), 2, rtol=1e-5)
 
 
 def test_past_the_limit_the_solve_is_refused():
