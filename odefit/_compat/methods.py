@@ -4,7 +4,7 @@ from dataclasses import replace
 from functools import cache
 from typing import Any
 
-from .._ode.tableaus import BOSH3, DOPRI5, EULER, HEUN, RODAS5P, TSIT5, Method, hermite_bends
+from .._ode.tableaus import BOSH3, DOPRI5, EULER, HEUN, RODAS5P, TSIT5, Method, hermite_dense
 
 # Hairer, Nørsett and Wanner, Solving ODEs I, tables II.1.1 and II.1.2. Without bends, outputs inside a step lie on its
 # chord, as they do in torchdiffeq.
@@ -27,7 +27,7 @@ _HEUN_EULER = Method(
     a=((1.0,), _HEUN_EULER_B[:-1]),
     b=_HEUN_EULER_B,
     error=(-1 / 2, 1 / 2, 0.0),
-    bends=hermite_bends(_HEUN_EULER_B),
+    dense=hermite_dense(_HEUN_EULER_B),
 )
 
 _METHODS = {
@@ -36,7 +36,7 @@ _METHODS = {
     "adaptive_heun": _HEUN_EULER,
     "euler": EULER,
     "midpoint": _MIDPOINT,
-    "heun2": replace(HEUN, name="heun2", bends=()),
+    "heun2": replace(HEUN, name="heun2", dense=()),
     "heun3": _HEUN3,
     "rk4": _THREE_EIGHTHS,
     "tsit5": TSIT5,
@@ -66,5 +66,5 @@ def with_cubic_outputs(method: Method) -> Method:
     """Adds a stage at the end of a fixed step, so that outputs lie on the cubic that has the slopes of both ends."""
     b = (*method.b, 0.0)
     return replace(
-        method, name=f"{method.name}_cubic", c=(*method.c, 1.0), a=(*method.a, method.b), b=b, bends=hermite_bends(b)
+        method, name=f"{method.name}_cubic", c=(*method.c, 1.0), a=(*method.a, method.b), b=b, dense=hermite_dense(b)
     )

@@ -46,14 +46,14 @@ def stretches(task: Task, rounds: Sequence[Round]) -> list[slice]:
 
 
 def _carry_size(task: Task) -> int:
-    return task.size * (1 + task.method.reuses_slope)
+    return task.size * (1 + task.method.fsal)
 
 
 class Bundle:
     """Consecutive rounds with the carry before each. It pulls and pushes as one `RoundGraph` of them all would."""
 
     def __init__(self, task: Task, sources: Tensors, rounds: Sequence[Round], carries: Sequence[Carry]) -> None:
-        self._keys = (Y, DYDT) if task.method.reuses_slope else (Y,)
+        self._keys = (Y, DYDT) if task.method.fsal else (Y,)
         self._task = task = replace(task, members=len(rounds))
         self._stepper = Stepper(task, task.evaluator())
         plan = StepPlan._make(map(np.array, zip(*(each.plan for each in rounds), strict=True)))

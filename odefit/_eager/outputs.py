@@ -16,7 +16,7 @@ from .system import moved
 
 @cache
 def _curve(method: Method) -> NDArray[np.float64]:
-    return np.array([method.b, *method.bends])
+    return np.array([method.b, *method.dense])
 
 
 def _stage_weights(stepper: Stepper, accepted: Round, outputs: Tensor, start: StepStart) -> Any:
@@ -28,8 +28,7 @@ def _stage_weights(stepper: Stepper, accepted: Round, outputs: Tensor, start: St
     place = stepper.time_rows(members), accepted.columns
     elapsed = (outputs if timed else stepper.host_array("outputs"))[place][:, None] - times.start
     size = times.stop - times.start + (times.stop <= times.start)
-    chord, *bends = torch.from_numpy(curve) if timed else curve
-    return times.direction * elapsed * mean_slope(elapsed / size, chord, bends)
+    return times.direction * elapsed * mean_slope(elapsed / size, list(torch.from_numpy(curve) if timed else curve))
 
 
 def dense_output(stepper: Stepper, accepted: Round, outputs: Tensor, start: StepStart, step: Step) -> Tensor:

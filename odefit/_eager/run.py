@@ -155,7 +155,9 @@ class EagerRun:
     def _deviates(self, y: Tensor, expected: Tensor) -> Tensor:
         """Whether a repeated step ends elsewhere than it did. `expected` is a `_sample`."""
         tolerances, largest = self.task.tolerances, expected.abs().amax(-1, keepdim=True)
-        allowed = (64 * torch.finfo(y.dtype).eps + 1e-3 * tolerances.rtol) * largest + 1e-3 * tolerances.atol.min()
+        allowed = (
+            (64 * torch.finfo(y.dtype).eps + 1e-3 * tolerances.rtol) * largest + 1e-3 * tolerances.atol.min() + 1e-30
+        )
         return torch.gt((_sample(y) - expected).abs(), allowed).any()
 
 

@@ -8,11 +8,8 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from .._ode.controller import Progress
-from .._ode.gradient_control import Shadow
-
 PerMember = Any
-Record = TypeVar("Record", Progress, Shadow)
+Record = TypeVar("Record", bound=Any)  # a named tuple
 
 
 class Scalars:
@@ -36,8 +33,10 @@ class Scalars:
 
 def filled(kind: type[Record], members: int | None) -> Record:
     """Every member's record at the start."""
-    return kind._make(np.float64(value) if members is None else np.full(members, value) for value in kind())
+    record: Record = kind._make(np.float64(x) if members is None else np.full(members, x) for x in kind())
+    return record
 
 
 def rows_of(record: Record, rows: Any) -> Record:
-    return type(record)._make(array[rows] for array in record)
+    selected: Record = record._make(array[rows] for array in record)
+    return selected

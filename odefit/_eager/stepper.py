@@ -89,7 +89,8 @@ def _as_tensor(values: PerMember) -> Tensor:
 class Stepper:
     def __init__(self, task: Task, evaluator: Evaluator) -> None:
         self.task, self.evaluator, self.method = task, evaluator, task.method
-        self.grad_mode = torch.is_grad_enabled()
+        self.wants_gradient = torch.is_grad_enabled()  # as the solve begins
+        self.grad_mode = False  # whether autograd records the steps
         self.ensemble = task.members is not None
         self.xp: Any = np if self.ensemble else Scalars
         self._host = {name: x.detach().numpy() for name, x in task.schedule.arrays.items() if x.ndim < 3}
@@ -134,7 +135,7 @@ class Stepper:
     def add_impulse(self, y: Tensor, row: Tensor) -> Tensor:
         return y + row
 
-    def _system(self, plan: StepPlan, sources: Tensors) -> TorchSystem:
+    def system(self, plan: StepPlan, sources: Tensors) -> TorchSystem:
         given, batched = named(sources), self.task.model.batched
         inputs = given.inputs
         if self.ensemble and any(batched) and len(plan.members) != self.task.members:
@@ -144,11 +145,15 @@ class Stepper:
         rows = (x if x is None else self._segment_row(x, plan) for x in (given.piecewise, given.infusions))
         return TorchSystem(self.task, self.evaluator, inputs, batched, Segment(*window, *rows))
 
+    def after_impulse(self, plan: StepPlan, sources: Tensors, y: Tensor) -> Tensor:
+        impulses = named(sources).impulses
+        if impulses is None or not self.xp.any(plan.entering):
+            return y
+        return self.choose(plan.entering, self.add_impulse(y, self._segment_row(impulses, plan)), y)
+
     def start(self, plan: StepPlan, sources: Tensors, y: Tensor, system: TorchSystem | None = None) -> StepStart:
-        """Where the plan begins. `system` may be that of an earlier plan of the same members in the same segments."""
-        given = named(sources)
-        if given.impulses is not None and self.xp.any(plan.entering):
-            y = self.choose(plan.entering, self.add_impulse(y, self._segment_row(given.impulses, plan)), y)
+        """Where the steps begin. `system` may be that of earlier steps of the same members in the same segments."""
+        given, y = named(sources), self.after_impulse(plan, sources, y)
         origin = self.host("origin", plan.members)
         times = StepTimes(self.host("direction", plan.members), plan.start, plan.stop)
         if torch.is_grad_enabled() and any(x.requires_grad for x in (given.origin, given.breakpoints, given.outputs)):
@@ -159,10 +164,10 @@ class Stepper:
             ]
             origin, times = given.origin[rows], StepTimes(_as_tensor(times.direction), *ends)
         t, h = origin + times.direction * times.start, times.direction * (times.stop - times.start)
-        return StepStart(system or self._system(plan, sources), self.scalar(t), self.scalar(h), y, times)
+        return StepStart(system or self.system(plan, sources), self.scalar(t), self.scalar(h), y, times)
 
     def step(self, plan: StepPlan, start: StepStart, slope: Tensor) -> Step:
-        if not self.method.reuses_slope:
+        if not self.method.fsal:
             return take_step(self.method, start.system, start.t, start.h, start.y)
         if self.xp.any(plan.entering):
             slope = self.choose(plan.entering, start.system(start.t, start.y), slope)
@@ -170,7 +175,7 @@ class Stepper:
 
     def commit(self, accepted: Round, carry: Carry, step: Step) -> Carry:
         """The carry after a round, with the rows of members that have ended still in it."""
-        new = Carry(step.end, step.stages[-1] if self.method.reuses_slope else carry.dydt)
+        new = Carry(step.end, step.stages[-1] if self.method.fsal else carry.dydt)
         if accepted.rows is None:
             return new
         rows = self.index(accepted.rows)

@@ -4,7 +4,7 @@ Scalars such as `t` and `h` are Python floats where they can be. For an ensemble
 float64 tensors on the CPU, of shape `(members, 1)` or `()`.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -12,12 +12,20 @@ from torch import Tensor
 
 from .._inputs import tensors_in
 from .._ode.model import Evaluator, TorchRhs
+from .._ode.steps import Linearisation
 from .._ode.task import Task
 
 
 def moved(scalar: Any, like: Tensor) -> Any:
     """A scalar in the state's dtype and on its device."""
     return scalar.to(like.dtype).to(like.device) if isinstance(scalar, Tensor) else scalar
+
+
+def difference_scale(y: Tensor) -> Tensor:
+    """A size for each component, in its own units, that the step of a finite difference can be a share of."""
+    size = y.abs()
+    least = size.where(size > 0, torch.inf).amin(-1, keepdim=True).nan_to_num(posinf=1.0)
+    return size.where(size > 0, least)
 
 
 def _clamped(t: Tensor, earliest: Any, latest: Any) -> Tensor:
@@ -47,6 +55,9 @@ class TorchSystem:
         infusions = segment.infusions
         self._rhs: TorchRhs = rhs if infusions is None else lambda t, y: rhs(t, y) + infusions
 
+    def with_inputs(self, inputs: Sequence[Tensor], batched: Sequence[bool]) -> "TorchSystem":
+        return TorchSystem(self.task, self.evaluator, inputs, batched, self.segment)
+
     def __call__(self, t: Any, y: Tensor) -> Tensor:
         return self._rhs(self._time(t, y) if self._uses_time else None, y)
 
@@ -65,7 +76,7 @@ class TorchSystem:
             total = total.add_(vector, alpha=weight)
         return total * moved(scale, total) if isinstance(scale, Tensor) else total
 
-    def linearise(self, t: Any, y: Tensor, shift: Any) -> tuple[Tensor, Tensor, Callable[[Tensor], Tensor]]:
+    def linearise(self, t: Any, y: Tensor, shift: Any) -> Linearisation:
         time = self._time(t, y)
         if self.evaluator.hides_state or torch.is_inference_mode_enabled():
             slope, jacobian, by_time = self._rhs(time, y), self._jacobian_by_differences(time, y), None
@@ -81,7 +92,12 @@ class TorchSystem:
         jacobian, by_time = (x.nan_to_num(0.0, 0.0, 0.0) for x in (jacobian, by_time))
         identity = torch.eye(y.shape[-1], dtype=y.dtype, device=y.device)
         factors, pivots, _ = torch.linalg.lu_factor_ex(identity - scale * jacobian)
-        return slope, by_time, lambda right: torch.linalg.lu_solve(factors, pivots, right[..., None])[..., 0]
+        return Linearisation(
+            slope,
+            by_time,
+            lambda vector: (jacobian @ vector[..., None])[..., 0],
+            lambda right: torch.linalg.lu_solve(factors, pivots, right[..., None])[..., 0],
+        )
 
     def _derivatives(self, time: Tensor, y: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         tracked = torch.is_grad_enabled() and any(
@@ -104,8 +120,7 @@ class TorchSystem:
         return slope if tracked else slope.detach(), rows[0].movedim(0, -2), rows[1].movedim(0, -1).reshape(y.shape)
 
     def _jacobian_by_differences(self, time: Tensor, y: Tensor) -> Tensor:
-        floor = moved(torch.from_numpy(self.task.tolerances.floor), y)
-        gaps = torch.finfo(y.dtype).eps ** (1 / 3) * (y.detach().abs() + floor) * torch.where(y < 0, -1, 1)
+        gaps = torch.finfo(y.dtype).eps ** (1 / 3) * difference_scale(y.detach()) * torch.where(y < 0, -1, 1)
         slope, columns = self._rhs(time, y), []
         for j, unit in enumerate(torch.eye(y.shape[-1], dtype=y.dtype, device=y.device)):
             near, far = (self._rhs(time, y + multiple * gaps * unit) for multiple in (1, 2))  # away from zero

@@ -8,7 +8,7 @@ from .._ir.derivatives import jvp, vjp
 from .._ir.graph import F64, Node, Operand
 from .._ode.controller import Progress
 from .._ode.model import Graph
-from .._ode.steps import curve_of, take_step
+from .._ode.steps import dense_coefficients, take_step
 from .._ode.task import named
 from .kernel import Compiled
 from .sweep import Sweep
@@ -29,7 +29,7 @@ class _DerivativeSweep(Sweep):
         self.live = record.accepted & (record.first_output < self.written)
         self.due = self.live & (self.output < record.stop_output)
         step = take_step(self.method, self.system, interval.t, interval.h, record.y)
-        self.end_formula, self.dense_formula = step.end, curve_of(self.method, self.system, step.stages)
+        self.end_formula, self.dense_formula = step.end, dense_coefficients(self.method, self.system, step.stages)
         self.dense = self.like(self.dense_formula)
         inverse_step = interval.inverse_step if self.timed else self.inverse_step
         self.value = interval.interpolate(inverse_step, self.time, record.y, self.dense)

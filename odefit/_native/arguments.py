@@ -9,19 +9,20 @@ import numpy as np
 import torch
 
 from .._ode.controller import Limits
-from .._ode.gradient_control import Precision, pattern
+from .._ode.gradient_control import pattern
 from .._ode.schedule import Schedule
 from .._ode.task import FIRST_INPUT, Sources, Task
+from .._ode.tolerances import Accuracy
 
 # The arrays that hold a row for all members or for each. A kernel learns their sizes from its settings.
-ROW_ARRAYS = ("y0", *(each.name for each in fields(Schedule)))
-# Those among them that no gradient reaches.
-CONSTANT_ARRAYS = tuple(name for name in ROW_ARRAYS if name not in Sources._fields)
+ROW_ARRAYS = ("y0", "atol", *(each.name for each in fields(Schedule)))
+# Those of the schedule that no gradient reaches.
+CONSTANT_ARRAYS = tuple(each.name for each in fields(Schedule) if each.name not in Sources._fields)
 SETTINGS = (
     *("job", "first", "stop"),  # the job's number, its first member, and the one after its last
     *Limits._fields,
-    *Precision._fields,
-    *("rtol", "shadowed", "reseeds"),
+    *Accuracy._fields,
+    *("controls_gradient", "restarts_shadow"),
     *(f"{name}_size" for name in ROW_ARRAYS),  # of a row
     *(f"{name}_stride" for name in ROW_ARRAYS),  # from one member's row to the next one's; zero if they share it
 )
@@ -35,21 +36,20 @@ def array_names(inputs: int) -> list[str]:
     """
     tensors = [*Sources._fields[:FIRST_INPUT], *(f"input{i}" for i in range(inputs))]
     constants = ["numbers", "atol", "pattern", *CONSTANT_ARRAYS]
-    return ["ys", "report", "ends", *constants, *tensors, *(f"d_{name}" for name in tensors)]
+    return ["ys", "report", "ends", "peaks", *constants, *tensors, *(f"d_{name}" for name in tensors)]
 
 
 class Arguments:
     def __init__(self, task: Task, needs: Sequence[bool], job_size: int) -> None:
         """`needs` follows `Task.tensors`, and `job_size` is the number of members in a job."""
-        tolerances, members, n, shapes = task.tolerances, task.members or 1, task.size, dict(task.schedule.shapes)
+        atol, members, n, shapes = task.tolerances.atol, task.members or 1, task.size, dict(task.schedule.shapes)
         inputs = [x.shape[batched:].numel() for x, batched in zip(task.model.inputs, task.model.batched, strict=True)]
-        shapes["y0"] = (members if task.y0_batched else 1, n)
+        shapes |= {"y0": (members if task.y0_batched else 1, n), "atol": (len(atol), n)}
         rows = [shapes.get(name, (1, 0)) for name in ROW_ARRAYS]
-        eps = max(task.model.rounding(), torch.finfo(task.y0.dtype).eps)
         shared = (
             *task.limits,
-            *Precision.of(task.method, tolerances.rtol, eps),
-            *(tolerances.rtol, task.differentiated, task.schedule.segments_need_gradient),
+            *task.accuracy,
+            *(task.differentiated, task.schedule.segments_need_gradient),
             *(math.prod(row) for _, *row in rows),
             *(math.prod(row) if count > 1 else 0 for count, *row in rows),
         )
@@ -59,8 +59,10 @@ class Arguments:
         ]
         # The shadow's direction for the state, then for the inputs, and one number in case there are none.
         directions = [np.repeat([True, *needs[FIRST_INPUT:]], [n, *inputs]) * pattern(n + sum(inputs)), [0.0]]
-        floors = [np.broadcast_to(x, n) for x in (tolerances.atol, tolerances.floor)]
-        self._constants = [torch.from_numpy(np.concatenate(parts)).to(task.y0.dtype) for parts in (floors, directions)]
+        rows_of_atol = np.broadcast_to(atol, shapes["atol"])
+        self._constants = [
+            torch.from_numpy(np.concatenate(parts)).to(task.y0.dtype) for parts in (rows_of_atol, directions)
+        ]
         self.constants = [x.data_ptr() for x in self._constants]
         self.no_derivatives = [0] * len(needs)
         self.pack = struct.Struct(f"={len(array_names(len(inputs)))}Q").pack

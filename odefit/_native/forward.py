@@ -1,55 +1,64 @@
-"""The compiled step loop. Lanes step together, each with its own time, step size and fate."""
+"""The forward kernel: the step transition in a loop. Lanes step together, each with its own time and step size."""
 
 import math
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any
 
 from .._ir import graph as g
+from .._ir.derivatives import vjp
 from .._ir.graph import F64, Node
-from .._ode import controller as control
-from .._ode import gradient_control as shadow
-from .._ode import steps
-from .._ode.controller import Limits, Progress, Status, Trial
-from .._ode.gradient_control import Path, Precision, Shadow
+from .._ode import controller, gradient_control, steps, transition
+from .._ode.controller import Limits, Progress, Status
+from .._ode.gradient_control import Perturbation, Shadow
 from .._ode.model import Graph
-from .._ode.steps import curve_of
+from .._ode.namespaces import Vector
+from .._ode.steps import Trial
+from .._ode.tolerances import Accuracy, Scales
 from .kernel import Compiled
 from .sweep import Sweep
 from .system import GraphSystem, Variant
 
-Scalars = TypeVar("Scalars", Progress, Shadow)
 
+class _NodeOps:
+    """`ScalarOps` and `VectorOps` on graph nodes."""
 
-def _merged(mask: Node, variables: Scalars, values: Scalars) -> dict[Node, Node]:
-    return {old: g.where(mask, new, old) for old, new in zip(variables, values, strict=True) if new is not old}
+    def __init__(self, dtype: str) -> None:
+        self.where, self.choose, self.maximum, self.minimum = g.where, g.where, g.maximum, g.minimum
+        self.exp, self.log, self.floor, self.total, self.rms = g.exp, g.log, g.floor, g.total, g.rms
+        self._dtype = dtype
+
+    def factor(self, x: Node) -> Node:
+        return g.cast(x, self._dtype)
 
 
 class ForwardSweep(Sweep):
+    """The native `transition.Engine`. The state of the loop is the kernel's variables."""
+
     def __init__(self, graph: Graph, variant: Variant) -> None:
         super().__init__(graph, variant, [True] * len(variant.batched))
         k = self.k
-        self.limits = Limits._make(k.setting(name) for name in Limits._fields)
-        self.at = Progress._make(k.variable() for _ in Progress._fields)
-        self.running = g.eq(self.at.status, Status.RUNNING)
-        self.y, self.slope = self.vector(), self.vector()
-        self.knot, self.horizon, self.last_segment, self.upcoming = (k.variable() for _ in range(4))
-        self.atol, self.floor = self.vector(), self.vector()
-        self.rtol = g.cast(k.setting("rtol"), self.dtype)
-        self.shadow = Shadow._make(k.variable() for _ in Shadow._fields)
-        self.offset, self.activity, self.applied_gain = self.vector(), self.vector(), k.variable()
-        self.attempt = g.trace(
-            self._attempt, self.knot, self.knot, self.y, self.y, self.rtol, self.atol, *self.system.values
-        )
+        ops: Any = _NodeOps(self.dtype)
+        self.xp, self.vp = ops, ops
+        self.automatic = variant.automatic
+        self.limits = Limits._make(map(k.setting, Limits._fields))
+        self.accuracy = Accuracy._make(map(k.setting, Accuracy._fields))
+        self.controls_gradient, self.restarts_shadow = k.setting("controls_gradient"), k.setting("restarts_shadow")
+        self.has_switches = g.const(variant.piecewise, F64)
+        self.pattern = k.read("pattern", 0, self.n, self.dtype)
 
-    def _attempt(self, t: Node, h: Node, y: Node, slope: Node, *given: Node) -> list[Node]:
-        rtol, atol, *values = given
-        system = GraphSystem(self.model.rhs, *values)
-        step = steps.take_step(self.method, system, t, h, y, slope if self.method.reuses_slope else None)
-        allowed = steps.tolerance(g, y, step.end, rtol, atol)
-        estimate = step.error() if self.method.adaptive else y - y
-        change, move = steps.stiffness_norms(g, step, allowed) if self.method.reuses_slope else (0.0, g.const(1.0, F64))
-        error = steps.error_norm(g, estimate, step.end, allowed)
-        return [step.end, estimate, allowed, error, change / move, *step.stages]
+        self.y = self.record.y
+        self.at = Progress._make(k.variable() for _ in Progress._fields)
+        self.shadow = Shadow._make(k.variable() for _ in Shadow._fields)
+        self.scales = Scales._make(self.vector() for _ in Scales._fields)
+        self.perturbation = Perturbation._make(self.vector() for _ in Perturbation._fields)
+        self.running = g.eq(self.at.status, Status.RUNNING)
+        self.breakpoint, self.horizon, self.last_segment, self._next_output = (k.variable() for _ in range(4))
+        self._end, self._dydt = self.vector(), self.vector()  # of the last accepted step
+        self._effects, self._offsets = self.like([self.inputs[0]] * 2)
+        self._gain = k.variable()  # that the shadow's prepared values were made with; zero if they are out of date
+        given = self.interval.t, self.interval.h, self.y, self.y, self.y
+        self._step = g.trace(self._traced_step, *given, *self.system.values)
 
     def build(self) -> Compiled:
         k, record = self.k, self.record
@@ -59,138 +68,160 @@ class ForwardSweep(Sweep):
             with k.when(~begun):
                 k.assign({record.member: first + k.lane(), begun: 1.0})
                 self._begin()
-            self._step()
+            k.assign(
+                {
+                    self.y: self._end,
+                    record.start: self.at.time,
+                    record.segment: self.at.segment,
+                    record.entering: self.at.entering,
+                }
+            )
+            transition.advance(self)
             with k.when(self.running):
                 k.assign({begun: 2.0})
             with k.when(begun < 2):
-                for array, value in (("report", g.concatenate(self.at, F64)), ("ends", self.y)):
-                    k.write(record.member < k.setting("stop"), array, self.member * value.size, value)
+                self._finish()
                 k.assign({block: block + self.variant.lanes})
             k.assign({begun: begun - 1})
         return k.compile()
 
     def _begin(self) -> None:
-        k, at = self.k, self.at
         self.load_block()
-        last_segment = self.read("last_segment", 0)
-        k.assign(
+        last_segment, tiny = self.read("last_segment", 0), self.vp.factor(self.accuracy.tiny)
+        atol = self.read("atol", 0, self.y)
+        self.k.assign(
             {
-                **dict(zip((*at, *self.shadow), (*Progress(), *Shadow()), strict=True)),
-                at.status: g.where(self.record.member < k.setting("stop"), Status.RUNNING, Status.DONE),
-                self.y: self.read("y0", 0, self.y),
-                self.atol: k.read("atol", 0, self.n, self.dtype),
-                self.floor: k.read("atol", self.n, self.n, self.dtype),
+                **dict(zip((*self.at, *self.shadow), (*Progress(), *Shadow()), strict=True)),
+                **dict.fromkeys((*self.scales, *self.perturbation, self._effects, self._gain), 0.0),
+                **({self.scales.floor: tiny, self.scales.guess: atol} if self.automatic else {self.scales.floor: atol}),
+                self.at.status: g.where(self.record.member < self.k.setting("stop"), Status.RUNNING, Status.DONE),
+                self._end: self.read("y0", 0, self.y),
                 self.last_segment: last_segment,
                 self.horizon: self.read("breakpoints", last_segment + 1),
-                self.upcoming: self.read("outputs", 0),
-                self.activity: 0.0,
-                self.applied_gain: 0.0,
+                self._next_output: self.read("outputs", 0),
             }
         )
-        if self.method.adaptive:
-            self.load_segment(at.segment)
-            y = self.y + self.read("impulses", 0, self.y) if self.variant.impulses else self.y
-            allowed, origin, direction = self.atol + self.rtol * abs(y), self.interval.origin, self.interval.direction
-            slope = self.system.called(origin, y)
-            pace = g.rms(slope / allowed)
-            scouted = control.scouting_size(g, g.rms(y / allowed), pace, self.horizon)
-            change = self.system.called(origin + direction * scouted, y + (direction * scouted) * slope) - slope
-            size = control.first_size(g, self.method, self.limits, scouted, pace, g.rms(change / allowed))
-            k.assign({at.step_size: size, at.evaluations: 2.0})
 
-    def _step(self) -> None:
-        k, at, record, span = self.k, self.at, self.record, self.interval
-        k.assign({record.y: self.y, record.start: at.time})
-        with k.when(self.running & at.entering):
-            self._enter()
-        target = g.where(self.running, control.next_time(g, self.method, self.limits, at, self.knot), at.time)
-        k.assign({record.stop: target})
-        given = (self.rtol, self.atol, *self.system.values)
-        trial = self.attempt.call(span.t, span.h, record.y, self.slope, *given)
-        end, estimate, allowed, error, eigenvalue, *stages = k.keep(*trial)
-        slope = stages[-1]
-        if self.method.adaptive:
-            with k.when(k.setting("shadowed") & self.running & shadow.is_active(self.shadow)):
-                self._step_shadow(Path(record.y, slope, end, estimate, eigenvalue), allowed, error)
+    def _finish(self) -> None:
+        real = self.record.member < self.k.setting("stop")
+        transition.finish(self, real)
+        for array, value in ("report", g.concatenate(self.at, F64)), ("ends", self._end), ("peaks", self.scales.peak):
+            self.k.write(real, array, self.member * value.size, value)
 
-        last = at.segment >= self.last_segment
-        accepted, after = control.judge(
-            g, self.method, self.limits, at, Trial(span.stop, self.knot, last, self.horizon, error, eigenvalue)
+    def update(self, members: Node, **state: Any) -> None:
+        pairs = (pair for name, values in state.items() for pair in zip(getattr(self, name), values, strict=True))
+        self.k.assign({old: g.where(members, new, old) for old, new in pairs if new is not old})
+
+    def keep(self, *values: Node) -> Sequence[Node]:
+        return self.k.keep(*values)
+
+    read_norms = keep
+
+    def when(self, members: Node, body: Callable[[], Sequence[Node] | None], *otherwise: Node) -> Sequence[Node]:
+        merged = self.keep(*otherwise)
+        with self.k.when(members):
+            results = body() or ()
+            self.k.assign({old: g.where(members, new, old) for old, new in zip(merged, results, strict=False)})
+            return [*merged, *self.keep(*results[len(merged) :])]
+
+    def when_any(self, components: Node, body: Callable[[], None]) -> None:
+        with self.k.when(g.total(components)):
+            body()
+
+    def enter(self) -> None:
+        k, at, y = self.k, self.at, self.y
+        self.load_segment(at.segment)
+        k.assign({self.breakpoint: self.read("breakpoints", at.segment + 1)})
+        if self.variant.impulses:
+            k.assign({y: g.where(at.entering, y + self.read("impulses", at.segment, y), y)})
+        if self.method.fsal:
+            k.assign({self._dydt: g.where(at.entering, self.system.called(self.interval.t, y), self._dydt)})
+
+    def rhs(self, time: Node, y: Node) -> Node:
+        interval = self.interval._replace(start=time)
+        return interval.direction * self.system.called(interval.t, y)
+
+    def _traced_step(self, t: Node, h: Node, y: Node, dydt: Node, watched: Node, *values: Node) -> list[Node]:
+        """The state and the shadow share this code."""
+        system, method = GraphSystem(self.model.rhs, *values), self.method
+        step = steps.take_step(method, system, t, h, y, dydt if method.fsal else None)
+        trial = steps.trial_of(method, step, y, g.table(gradient_control.pattern(self.n), self.dtype), watched)
+        implicit = [] if trial.damped is None else [trial.dydt, trial.damped]
+        return [trial.end, trial.error, *trial.probe, *step.stages, *implicit]
+
+    def _take_step(
+        self, system: GraphSystem, y: Node, dydt: Node, watched: Node | None
+    ) -> tuple[Trial, Sequence[Node]]:
+        given = self.interval.t, self.interval.h, y, dydt, y if watched is None else watched
+        results = self._step.call(*given, *system.values)
+        end, error, change, move, *rest = self.keep(*results) if system is self.system else results
+        stages, implicit = rest[: len(self.method.b)], rest[len(self.method.b) :]
+        dydt, damped = implicit or (stages[0], None)
+        return Trial(end, error, end - y, dydt, (change, move), damped), stages
+
+    def attempt(self, target: Node, watched: Node | None) -> Trial:
+        self.k.assign({self.record.stop: target})
+        self._trial, self._stages = self._take_step(self.system, self.y, self._dydt, watched)
+        return self._trial
+
+    def attempt_shadow(self, y: Node, gain: Node) -> Trial:
+        active, passive = prepared = self.like(self.prepared)
+        with self.k.when(g.apply("ne", gain, self._gain)):
+            moved = self.model.prepare.call(self.inputs[0] + gain * self._offsets, self.inputs[1])
+            self.k.assign({**dict(zip(prepared, moved, strict=True)), self._gain: gain})
+        system = replace(self.system, active=active, passive=passive)
+        return self._take_step(system, y, system.called(self.interval.t, y) if self.method.fsal else y, None)[0]
+
+    def rounding(self, offset: Node) -> Vector:
+        return steps.response(self.method, self.system, self.interval.t, self.interval.h, self.y, offset)
+
+    def calibrate(self, members: Node, time: Node, weights: Node, additive: Node) -> None:
+        values = self.inputs[0]
+        dydt = replace(self.system, active=self.model.inlined_prepare(self.inputs)).called(
+            self.interval._replace(start=time).t, self.y
         )
-        accepted = self.running & accepted
-        changes: dict[Node, Any] = {
-            **_merged(self.running, at, after),
-            record.accepted: accepted,
-            record.entering: accepted & at.entering,
-            record.landing: after.entering,
-            record.segment: at.segment,
-            record.first_output: at.outputs,
-            self.y: g.where(accepted, end, self.y),
-        }
-        if self.method.adaptive:
-            changes[self.slope] = g.where(accepted, slope, self.slope)
-        k.assign(changes)
+        effects = gradient_control.measured_effect(self.vp, vjp([(dydt, weights)], [values])[0], self._effects)
+        direction = self.k.read("pattern", self.n, values.size, self.dtype)  # zero where no gradient is wanted
+        offsets = g.apply("scale", direction, gradient_control.input_offset(self.vp, values, effects, additive))
+        changes = {self._effects: effects, self._offsets: offsets, self._gain: g.const(0.0, F64)}
+        self.k.assign({old: g.where(members, new, old) for old, new in changes.items()})
+
+    def commit(self, accepted: Node) -> None:
+        k, at, record = self.k, self.at, self.record
+        k.assign(
+            {
+                record.accepted: accepted,
+                record.entering: accepted & record.entering,
+                record.landing: at.entering,
+                record.first_output: at.outputs,
+                self._end: g.where(accepted, self._trial.end, self._end),
+                **({self._dydt: g.where(accepted, self._stages[-1], self._dydt)} if self.method.fsal else {}),
+            }
+        )
         with k.when(record.accepted):
-            self._write_outputs(stages)
+            self._write_outputs()
             k.assign({record.stop_output: at.outputs})
             k.push_record()
 
-    def _enter(self) -> None:
-        k, at, y = self.k, self.at, self.record.y
-        self.load_segment(at.segment)
-        k.assign({self.knot: self.read("breakpoints", at.segment + 1)})
-        if self.variant.impulses:
-            k.assign({y: g.where(at.entering, y + self.read("impulses", at.segment, y), y)})
-        if self.method.reuses_slope:
-            k.assign({self.slope: g.where(at.entering, self.system.called(self.interval.t, y), self.slope)})
-
-    def _step_shadow(self, state: Path, allowed: Node, error: Node) -> None:
-        """Take the trial step with the shadow too, and let it raise `error`."""
-        k, span, y, inputs = self.k, self.interval, state.y, self.inputs[0]
-        precision = Precision._make(k.setting(name) for name in Precision._fields)
-        prepared, offset, activity = self.like(self.prepared), self.offset, self.activity
-        reach = shadow.reach(self.shadow, precision)
-        gain, push = self.shadow.gain * reach, k.read("pattern", 0, self.n, self.dtype) * (abs(y) + self.floor)
-        with k.when(g.apply("ne", gain, self.applied_gain)):
-            direction = k.read("pattern", self.n, inputs.size, self.dtype)
-            moved = self.model.prepare.call(
-                inputs + gain * shadow.parameter_offset(g, inputs, direction), self.inputs[1]
-            )
-            k.assign({**dict(zip(prepared, moved, strict=True)), self.applied_gain: gain})
-        afresh = self.shadow.lost | (self.at.entering & k.setting("reseeds"))
-        carried = g.where(afresh, reach * push, offset)
-        beside = y + (carried + shadow.kick(g, self.shadow, precision) * push)
-        system = replace(self.system, active=prepared[0], passive=prepared[1])
-        slope = system.called(span.t, beside) if self.method.reuses_slope else y
-        end, estimate, _, _, eigenvalue, slope, *_ = self.attempt.call(
-            span.t, span.h, beside, slope, self.rtol, self.atol, *system.values
-        )
-        share, least = (g.cast(x, self.dtype) for x in shadow.bounds(g, self.shadow, precision, self.at))
-        its = Path(beside, slope, end, estimate, eigenvalue)
-        gauges, next_activity = shadow.gauge(g, state, its, allowed, self.floor, activity, share, least)
-        merged, pull, after = shadow.weigh(g, self.shadow, precision, gauges, error, self.at, span.stop)
-        k.assign(
-            {
-                **_merged(shadow.is_active(self.shadow), self.shadow, after),
-                error: merged,
-                state.eigenvalue: g.where(merged > error, eigenvalue, state.eigenvalue),
-                offset: g.where(merged <= 1, pull * (end - state.end), carried),
-                activity: g.where(merged <= 1, next_activity, activity),
-            }
-        )
-
-    def _write_outputs(self, stages: list[Node]) -> None:
-        """An output at a knot belongs to the step that starts there, so it comes after a dose."""
-        k, at = self.k, self.at
-        limit = g.where(g.eq(at.status, Status.DONE), math.inf, self.interval.stop)
-        due = self.record.accepted & (self.upcoming < limit)
+    def _write_outputs(self) -> None:
+        k, at, interval = self.k, self.at, self.interval
+        due = self.record.accepted & (self._next_output < controller.output_limit(self.xp, at))
         with k.when(due):
-            pace, *curve = k.keep(self.interval.inverse_step, *curve_of(self.method, self.system, stages))
-        with k.repeat(due):
-            value = self.interval.interpolate(pace, self.upcoming, self.record.y, curve)
-            k.write(due, "ys", self.output_offset(at.outputs), value)
-            written = at.outputs + due
-            upcoming = g.where(
-                written < k.setting("outputs_size"), self.read("outputs", self.held_output(written)), math.inf
+            inverse_step, *dense = k.keep(
+                interval.inverse_step, *steps.dense_coefficients(self.method, self.system, self._stages)
             )
-            k.assign({at.outputs: written, self.upcoming: upcoming})
+        with k.repeat(due):
+            k.write(
+                due,
+                "ys",
+                self.output_offset(at.outputs),
+                interval.interpolate(inverse_step, self._next_output, self.y, dense),
+            )
+            written = at.outputs + due
+            upcoming = self.read("outputs", self.held_output(written))
+            k.assign(
+                {
+                    at.outputs: written,
+                    self._next_output: g.where(written < k.setting("outputs_size"), upcoming, math.inf),
+                }
+            )

@@ -39,7 +39,7 @@ def program_for(task: Task) -> Program:
     elements = graph.elements + (task.size**2 if task.method.implicit else 0)
     lanes = LANES if (task.members or 1) >= _MIN_LANE_MEMBERS and elements <= _MAX_LANE_ELEMENTS else 1
     optional = (x is not None for x in (schedule.impulses, schedule.infusions, schedule.piecewise))
-    variant = Variant(task.method, lanes, task.model.batched, *optional)
+    variant = Variant(task.method, lanes, task.model.batched, task.tolerances.automatic, *optional)
     if variant not in graph.compiled:
         graph.compiled[variant] = Program(graph, variant)
     program: Program = graph.compiled[variant]

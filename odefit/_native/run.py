@@ -99,7 +99,7 @@ class NativeRun:
         self._given = [self._numbers.buffer_info()[0], *self._arguments.constants, *fixed, *addresses]
 
     def _derivative_arrays(self, ys: Tensor, derivatives: Sequence[int]) -> bytes:
-        return self._arguments.pack(ys.data_ptr(), self._report.buffer_info()[0], 0, *self._given, *derivatives)
+        return self._arguments.pack(ys.data_ptr(), self._report.buffer_info()[0], 0, 0, *self._given, *derivatives)
 
     def _each_job(self, work: Callable[[_Job], None]) -> None:
         if len(self._jobs) == 1:
@@ -119,8 +119,8 @@ class NativeRun:
     def forward(self, keep: bool) -> Outcome:
         task, kernel, report, members = self.task, self._forward, self._report, self.task.members or 1
         ys, size = task.y0.new_empty(self._setup.output_shape), self._setup.state_size
-        ends = _ZEROS[ys.dtype] * (members * size)
-        written = ys.data_ptr(), report.buffer_info()[0], ends.buffer_info()[0]
+        ends, peaks = (_ZEROS[ys.dtype] * (members * size) for _ in range(2))
+        written = ys.data_ptr(), report.buffer_info()[0], ends.buffer_info()[0], peaks.buffer_info()[0]
         arrays = self._arguments.pack(*written, *self._given, *self._arguments.no_derivatives)
         room, lengths = self._setup.room, self._setup.lengths
 
@@ -145,14 +145,18 @@ class NativeRun:
         complete = report[::_COLUMNS].count(_DONE) == members
         if not complete and report[::_COLUMNS].count(_STIFF) < members:  # else the stiff method will replace all of it
             ys.numpy().reshape(members, task.outputs, -1)[np.arange(task.outputs) >= rows[:, _OUTPUTS, None]] = np.nan
-        return Outcome(ys, rows, np.ndarray((members, size), ends.typecode, ends), complete)
+        shape, dtype = (members, size), ends.typecode
+        return Outcome(ys, rows, np.ndarray(shape, dtype, ends), np.ndarray(shape, dtype, peaks), complete)
 
     def _slices(self, job: _Job, reverse: bool) -> Iterable[Records]:
         """A job's tapes. Those that were not kept are made again, by the same steps from a checkpoint."""
         if job.checkpoints is None:
             return reversed(job.slices) if reverse else job.slices
         kernel, checkpoints = self._forward, job.checkpoints
-        arrays, memory = self._arguments.pack(0, 0, 0, *self._given, *self._arguments.no_derivatives), Workspace(kernel)
+        arrays, memory = (
+            self._arguments.pack(0, 0, 0, 0, *self._given, *self._arguments.no_derivatives),
+            Workspace(kernel),
+        )
 
         def redo(index: int, state: bytes | None, keep: bool = True) -> Records:
             length = self._setup.lengths[len(job.slices) + index > 0]

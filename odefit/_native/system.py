@@ -1,6 +1,6 @@
 """A model's graph, prepared for the kernels' steps."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
@@ -9,7 +9,7 @@ from .._ir import graph as g
 from .._ir.derivatives import active_nodes, forward_function
 from .._ir.graph import F64, Function, Node
 from .._ode.model import Graph
-from .._ode.steps import mean_slope
+from .._ode.steps import Linearisation, mean_slope
 from .._ode.tableaus import Method
 
 
@@ -19,6 +19,7 @@ class Variant(NamedTuple):
     method: Method
     lanes: int
     batched: tuple[bool, ...]  # which inputs vary by member
+    automatic: bool  # whether atol is
     # Which arrays the schedule has:
     impulses: bool
     infusions: bool
@@ -113,13 +114,14 @@ class GraphSystem:
             total = g.apply("fma", weight, vector, total)
         return total if scale is None else scale * total
 
-    def linearise(self, t: Node, y: Node, shift: Node) -> tuple[Node, Node, Callable[[Node], Node]]:
+    def linearise(self, t: Node, y: Node, shift: Node) -> Linearisation:
         point = self._arguments(t, y)
         by_time = forward_function(self.rhs, (True, False, False, False, False))
         by_state = forward_function(self.rhs, (False, True, False, False, False))
         column = g.trace(lambda scale, *args: [args[-1] - scale * by_state(*args)[0]], shift, *point, y)
         solve = partial(g.solve, g.factor(column, shift, *point))
-        return self(t, y), by_time(*point, g.const(1.0, F64))[0], solve
+        time_derivative = by_time(*point, g.const(1.0, F64))[0]
+        return Linearisation(self(t, y), time_derivative, lambda v: by_state.call(*point, v)[0], solve)
 
 
 class Interval(NamedTuple):
@@ -145,5 +147,5 @@ class Interval(NamedTuple):
     def interpolate(self, inverse_step: Node, time: Node, y: Node, coefficients: Sequence[Node]) -> Node:
         """The dense output. `inverse_step` is best found once for all outputs of a step."""
         elapsed = time - self.start
-        slope = mean_slope(elapsed * inverse_step, coefficients[0], coefficients[1:])
+        slope = mean_slope(elapsed * inverse_step, coefficients)
         return g.apply("fma", self.direction * elapsed, slope, y)

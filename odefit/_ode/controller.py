@@ -1,18 +1,30 @@
-"""Step control for many members at once, written without branches.
+"""The step size controller, for many members at once.
 
-The torch engine runs it on NumPy arrays and the native engine compiles it. Every value is a float64 scalar for each
-member. Time here is the distance from t0, so it starts at zero and grows in either direction of integration. It is cut
-into *segments* at the knots where the problem jumps, and no step crosses a knot.
+Every value is a float64 scalar for each member. Time here is the distance from t0, so it starts at zero and grows in
+either direction of integration.
 """
 
 from enum import IntEnum
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from .steps import Scalar
+from .namespaces import Scalar, ScalarOps, is_finite
 from .tableaus import Method
 
+# The proportional-integral controller of Hairer and Wanner, Solving ODEs II, section IV.2.
+_SAFETY, _MIN_FACTOR, _MAX_FACTOR = 0.9, 0.2, 10.0
+_INTEGRAL_GAIN, _PROPORTIONAL_GAIN = 0.85, 0.2
+_MIN_LOG_ERROR = -9.0  # a smaller error says nothing about the next one
+_NOT_FINITE_FACTOR = 0.1
+_STRETCH = 1.02  # of a step that would otherwise leave a sliver before a breakpoint
+
 _TIME_RESOLUTION = 8 * 2.0**-52
-_MOST_FRUITLESS_TRIALS = 40
+_MAX_NOT_FINITE, _NOT_FINITE_DECAY = 40, 0.8
+
+_STIFFNESS_WEIGHT = 0.1  # of the latest step in the running mean
+_MAX_STIFFNESS = 5.0  # that one step adds to the mean, so that one wild estimate decides nothing
+# On a stiff kink the eigenvalue cannot be estimated. There an explicit method is rejected again and again, while its
+# accepted steps move the state by only a few tolerances. Crossing one jump of f takes half as many such rejections.
+_CHATTER_MOVE, _CHATTER_DECAY, _MAX_CHATTER = 100.0, 0.97, 22.0
 
 
 class Status(IntEnum):
@@ -22,16 +34,17 @@ class Status(IntEnum):
     STEP_UNDERFLOW = 3
     MAX_STEPS = 4
     STIFF = 5  # stopped so that the stiff method can take over
+    INACCURATE = 6  # done, but the absolute tolerance may have been too large
 
 
 class Limits(NamedTuple):
     dt: Scalar  # the fixed step; for an adaptive method the first step, or zero to choose it
     max_dt: Scalar
     max_steps: Scalar
-    slack: Scalar  # a fixed step that ends this close to a knot lands on it
+    slack: Scalar  # a fixed step that ends this close to a breakpoint lands on it
     resolution: Scalar  # a step below this fraction of the time may not change the state at all
     stiff_level: Scalar  # h times the largest eigenvalue, above which stability and not accuracy limits the step
-    stiff_steps: Scalar  # a stiff member with more steps than this ahead stops with the status STIFF
+    stiff_steps: Scalar  # how many steps the stiff method must save to take over; infinite if it may not
 
 
 class Progress(NamedTuple):
@@ -45,53 +58,74 @@ class Progress(NamedTuple):
     steps: Scalar = 0.0
     rejected: Scalar = 0.0
     evaluations: Scalar = 0.0
-    log_error: Scalar = -9.0  # of the last accepted step
-    cautious: Scalar = 0.0  # 1 after a rejection
-    fruitless: Scalar = 0.0  # recent trials that were not finite; useful steps wear the count down
-    stiffness: Scalar = 0.0  # running mean of h times the largest eigenvalue
     outputs: Scalar = 0.0  # how many are written
+    log_error: Scalar = 0.0  # of the last accepted step
+    after_rejection: Scalar = 0.0
+    not_finite: Scalar = 0.0  # recent trials that were not finite; useful steps wear the count down
+    stiffness: Scalar = 0.0  # running mean of h times the largest eigenvalue
+    stiff_steps: Scalar = 0.0  # those that stability limited
+    chatter: Scalar = 0.0  # recent rejections since the state last moved
+    time_constants: Scalar = 0.0  # the sum of h times the largest eigenvalue, for the stiff method
+    # Set at the end:
+    guess_error: Scalar = 0.0  # above 1 if the guess for an automatic atol was too large; 0 if no step relied on it
+    regrowth: Scalar = 0.0  # above 1 if a component may have grown back from its own error
+    gradient_unchecked: Scalar = 0.0  # 1 if gradient error control had to stop
 
 
-def is_finite(x: Scalar) -> Scalar:
-    return abs(x) < float("inf")
-
-
-def scouting_size(xp: Any, size: Scalar, slope: Scalar, horizon: Scalar) -> Scalar:
-    """The Euler step that scouts for the first step size, from the norms of y and f in units of the tolerance."""
-    known = (size > 1e-5) & (slope > 1e-5) & is_finite(slope) & is_finite(size)
+def euler_step(xp: ScalarOps, size: Scalar, slope: Scalar, horizon: Scalar) -> Scalar:
+    """The step of the probe for `initial_step`, from the norms of y and dy/dt in units of the tolerance."""
+    known = (size > 1e-5) & (slope * horizon > 1e-5) & is_finite(slope) & is_finite(size)
     return xp.minimum(xp.where(known, 0.01 * size / slope, 1e-6 * horizon), horizon)
 
 
-def first_size(xp: Any, method: Method, limits: Limits, scouted: Scalar, slope: Scalar, change: Scalar) -> Scalar:
-    """Hairer, Nørsett and Wanner, Solving ODEs I, section II.4. `change` is the norm of f's change over `scouted`."""
-    rate = xp.maximum(slope, change / scouted)
-    size = xp.minimum(100 * scouted, xp.exp(xp.log(0.01 / (rate + 1e-300)) / method.order))
-    return xp.where(limits.dt > 0, limits.dt, xp.where(is_finite(rate), size, scouted))
+def initial_step(xp: ScalarOps, method: Method, rtol: Scalar, probe: Scalar, slope: Scalar, change: Scalar) -> Scalar:
+    """Hairer, Nørsett and Wanner, Solving ODEs I, section II.4, in a form that holds in any unit of time.
+
+    `change` is the norm of the change of dy/dt over the `probe`.
+    """
+    tolerance = xp.maximum(rtol, 1e-8)  # a smaller one may mean that atol rules
+    log_rate = xp.maximum(xp.log(tolerance * slope + 1e-300), 0.5 * xp.log(tolerance * change / probe + 1e-300))
+    size = xp.minimum(100 * probe, xp.exp(xp.log(tolerance) / method.order - log_rate))
+    return xp.where(is_finite(log_rate), size, probe)
 
 
-def next_time(xp: Any, method: Method, limits: Limits, at: Progress, knot: Scalar) -> Scalar:
+def next_time(xp: ScalarOps, method: Method, limits: Limits, at: Progress, breakpoint: Scalar) -> Scalar:
     """Where the next step should end."""
     if not method.adaptive:
         on_grid = (xp.floor((at.time + limits.slack) / limits.dt) + 1) * limits.dt
-        return xp.where(on_grid >= knot - limits.slack, knot, on_grid)
-    reach = xp.minimum(1.02 * at.step_size, (1 + 1e-9) * limits.max_dt)  # stretch, rather than leave a sliver
-    return xp.where(at.time + reach >= knot, knot, at.time + xp.minimum(at.step_size, limits.max_dt))
+        return xp.where(on_grid >= breakpoint - limits.slack, breakpoint, on_grid)
+    reach = xp.minimum(_STRETCH * at.step_size, (1 + 1e-9) * limits.max_dt)
+    return xp.where(at.time + reach >= breakpoint, breakpoint, at.time + xp.minimum(at.step_size, limits.max_dt))
 
 
-class Trial(NamedTuple):
+def output_limit(xp: ScalarOps, at: Progress) -> Scalar:
+    """Outputs before this time are due. One at a breakpoint waits for the step that starts there, after any dose."""
+    return xp.where(is_at(at, Status.DONE), float("inf"), at.time)
+
+
+def is_at(at: Progress, status: Status) -> Scalar:
+    return abs(at.status - float(status)) < 0.5
+
+
+class Estimates(NamedTuple):
+    """What the controller is told of a trial step."""
+
     target: Scalar  # the time at which it ends
-    knot: Scalar  # the end of its segment
+    breakpoint: Scalar  # the end of its segment
     last: Scalar  # whether that segment is the last
     horizon: Scalar  # the end of the solve
     error: Scalar  # in units of the tolerance; not finite if the step is not
     eigenvalue: Scalar
+    move: Scalar  # the change of the state, in units of the tolerance
 
 
-def judge(xp: Any, method: Method, limits: Limits, at: Progress, trial: Trial) -> tuple[Scalar, Progress]:
+def accept_or_reject(
+    xp: ScalarOps, method: Method, limits: Limits, at: Progress, trial: Estimates
+) -> tuple[Scalar, Progress]:
     """Whether a running member's trial step is accepted, and where the member then stands."""
     finite = is_finite(trial.error)
     accepted = trial.error <= 1 if method.adaptive else finite
-    landed = accepted & (trial.target >= trial.knot)
+    landed = accepted & (trial.target >= trial.breakpoint)
     evaluations = at.evaluations + method.evaluations
     after = at._replace(
         time=xp.where(accepted, trial.target, at.time),
@@ -99,47 +133,74 @@ def judge(xp: Any, method: Method, limits: Limits, at: Progress, trial: Trial) -
         entering=xp.where(accepted, xp.where(landed, 1.0, 0.0), at.entering),
         steps=xp.where(accepted, at.steps + 1, at.steps),
         rejected=xp.where(accepted, at.rejected, at.rejected + 1),
-        evaluations=evaluations + at.entering if method.reuses_slope else evaluations,
+        evaluations=evaluations + at.entering if method.fsal else evaluations,
     )
     if method.adaptive:
-        after = _adapt(xp, method, limits, at, after, trial, accepted, landed)
-        status = _trouble(xp, limits, after, trial)
+        after = _with_next_size(xp, method, limits, at, after, trial, accepted, landed)
+        after = _with_stiffness(xp, method, limits, at, after, trial, accepted, landed)
+        status = _status(xp, limits, after, trial)
     else:
         status = xp.where(finite, float(Status.RUNNING), float(Status.NOT_FINITE))
     return accepted, after._replace(status=xp.where(landed & trial.last, float(Status.DONE), status))
 
 
-def _adapt(
-    xp: Any, method: Method, limits: Limits, at: Progress, after: Progress, trial: Trial, accepted: Any, landed: Any
-) -> Progress:
-    # The proportional-integral controller of Hairer and Wanner, Solving ODEs II, section IV.2.
+def _with_next_size(
+    xp: ScalarOps, method: Method, limits: Limits, at: Progress, after: Progress, trial: Estimates, accepted: Scalar,
+    landed: Scalar,
+) -> Progress:  # fmt: skip
     size, finite = trial.target - at.time, is_finite(trial.error)
     log_error = xp.log(trial.error + 1e-30)
-    exponent = xp.where(accepted, 0.2 * at.log_error - 0.85 * log_error, -log_error) / method.order
+    smoothed = _PROPORTIONAL_GAIN * at.log_error - _INTEGRAL_GAIN * log_error
+    exponent = xp.where(accepted, smoothed, -log_error) / method.order
     # Near a kink of f, step sizes depend chaotically on rounding. On a grid they do not, so both engines take the same
     # steps. Small changes get a fine grid, which keeps the solution nearly smooth in its parameters.
     grid = xp.where(abs(exponent) > 0.3, 2.0**5, 2.0**14)
     exponent = xp.floor(xp.minimum(exponent, 3.0) * grid) / grid
-    factor = xp.minimum(xp.maximum(0.9 * xp.exp(exponent), 0.2), xp.where(at.cautious > 0, 1.0, 10.0))
-    proposal = size * xp.where(finite, factor, 0.1)
-    informative = accepted & ~landed  # a step cut short by a knot says little about the right size
+    largest = xp.where(at.after_rejection > 0, 1.0, _MAX_FACTOR)
+    factor = xp.minimum(xp.maximum(_SAFETY * xp.exp(exponent), _MIN_FACTOR), largest)
+    proposal = size * xp.where(finite, factor, _NOT_FINITE_FACTOR)
     useful = accepted & (size > limits.resolution * at.time)
-    stiffness = xp.where(is_finite(trial.eigenvalue), xp.minimum(size * trial.eigenvalue, 5.0), 0.0)
+    # A step cut short by a breakpoint says little about the right size.
     return after._replace(
         step_size=xp.where(landed, xp.maximum(proposal, at.step_size), proposal),
-        log_error=xp.where(informative, xp.maximum(log_error, -9.0), at.log_error),
-        cautious=xp.where(accepted, 0.0, 1.0),
-        fruitless=xp.where(useful, 0.8 * at.fruitless, xp.where(finite, at.fruitless, at.fruitless + 1)),
-        stiffness=xp.where(informative, at.stiffness + 0.1 * (stiffness - at.stiffness), at.stiffness),
+        log_error=xp.where(accepted & ~landed, xp.maximum(log_error, _MIN_LOG_ERROR), at.log_error),
+        after_rejection=xp.where(accepted, 0.0, 1.0),
+        not_finite=xp.where(
+            useful, _NOT_FINITE_DECAY * at.not_finite, xp.where(finite, at.not_finite, at.not_finite + 1)
+        ),
     )
 
 
-def _trouble(xp: Any, limits: Limits, at: Progress, trial: Trial) -> Scalar:
-    spent = at.steps + at.rejected - at.segment  # a step that lands on a knot is free
+def _with_stiffness(
+    xp: ScalarOps, method: Method, limits: Limits, at: Progress, after: Progress, trial: Estimates, accepted: Scalar,
+    landed: Scalar,
+) -> Progress:  # fmt: skip
+    product = xp.where(is_finite(trial.eigenvalue), (trial.target - at.time) * trial.eigenvalue, 0.0)
+    if method.implicit:
+        return after._replace(time_constants=xp.where(accepted, at.time_constants + product, at.time_constants))
+    free, change = accepted & ~landed, xp.minimum(product, _MAX_STIFFNESS) - at.stiffness
+    return after._replace(
+        stiffness=xp.where(free, at.stiffness + _STIFFNESS_WEIGHT * change, at.stiffness),
+        stiff_steps=xp.where(free & (product > limits.stiff_level), at.stiff_steps + 1, at.stiff_steps),
+        chatter=xp.where(
+            accepted,
+            xp.where(trial.move < _CHATTER_MOVE, _CHATTER_DECAY * at.chatter, 0.0),
+            xp.where(is_finite(trial.error), at.chatter + 1, 0.0),
+        ),
+    )
+
+
+def _status(xp: ScalarOps, limits: Limits, at: Progress, trial: Estimates) -> Scalar:
+    spent = at.steps + at.rejected - at.segment  # a step that lands on a breakpoint is free
     ahead = (trial.horizon - at.time) / xp.minimum(at.step_size, limits.max_dt)
-    too_long = (ahead > limits.stiff_steps) | ((spent + ahead > limits.max_steps) & is_finite(limits.stiff_steps))
-    too_small = at.step_size <= _TIME_RESOLUTION * at.time + 1e-300
+    # The stiff method starts again, and repeats the steps that accuracy limited.
+    saved = ahead - (at.steps - 2 * at.stiff_steps)
+    runs_out = (spent + ahead > limits.max_steps) & is_finite(limits.stiff_steps)
+    stiff = ((at.stiffness > limits.stiff_level) | (at.chatter > _MAX_CHATTER)) & (
+        (saved > limits.stiff_steps) | runs_out
+    )
     status = xp.where(spent >= limits.max_steps, float(Status.MAX_STEPS), float(Status.RUNNING))
-    status = xp.where(too_long & (at.stiffness > limits.stiff_level), float(Status.STIFF), status)
-    cause = xp.where(at.fruitless >= 1, float(Status.NOT_FINITE), float(Status.STEP_UNDERFLOW))
-    return xp.where(too_small | (at.fruitless >= _MOST_FRUITLESS_TRIALS), cause, status)
+    status = xp.where(stiff, float(Status.STIFF), status)
+    too_small = at.step_size <= _TIME_RESOLUTION * at.time + 1e-300
+    cause = xp.where(at.not_finite >= 1, float(Status.NOT_FINITE), float(Status.STEP_UNDERFLOW))
+    return xp.where(too_small | (at.not_finite >= _MAX_NOT_FINITE), cause, status)

@@ -1,54 +1,81 @@
-"""Error control for gradients.
+"""Error control for gradients. docs/gradients.md derives it, and each constant has a test that fails without it.
 
 A state at rest has no error, so its steps grow without limit, and the derivative of those steps is then nonsense.
-When a gradient is wanted, a *shadow* trajectory takes the same steps from a start and parameters that are slightly off.
+When a gradient is wanted, a *shadow* trajectory takes the same steps from a start and inputs that are slightly off.
 The difference of the two error estimates is the error of one directional derivative, and it may shorten the step.
 Where the state itself excites every mode, that difference is a small part of the state's error and changes nothing.
 """
 
-from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from .controller import Progress, is_finite
-from .steps import Scalar, Vector
+from .controller import Progress
+from .namespaces import Elementwise, Scalar, ScalarOps, Vector, VectorOps, is_finite
+from .steps import Trial
 from .tableaus import Method
+from .tolerances import Accuracy, Scales
 
-OFFSET = 0.01  # the largest relative distance at which the shadow is held
-_MOVED = 0.01  # a state whose relative path is shorter than this is at rest
-_STABLE = 3.2  # h times the eigenvalue; Tsit5 is stable up to 3.5 and Dopri5 up to 3.3
-_LEAST_TRUST = 1e-2
-_MOST_STRIKES = 10
+# The offset's size, relative to the state.
+MAX_OFFSET = 1e-2
+ROUNDING_HEADROOM = 1e5  # it shrinks while this many rounding errors fit in rtol, so that no nonlinearity saturates
+PEAK_SHARE = 1e-2  # a component that passes through zero is measured against this share of its peak
+SEED_SHARE = 1e-2  # one that rests at zero, against this share of the typical component
+SEED_DECAY = 0.5  # in each step, once it has a size of its own
+EXCITATION = 1e-3  # times rtol, added in each step: a damped mode would die out, and leave its stability unguarded
 
+# What the derivative's error may be.
+AT_REST = 0.3  # times the tolerance, for a component without an error of its own
+MAX_ACTIVITY = 0.5  # one with an error may have 1 / MAX_OFFSET times that error, or every kink would cost many steps
+ACTIVITY_DECAY = 0.9
+ERROR_RELIEF, MAX_RELIEF = 100.0, 0.3
+ROUNDING_ULPS = 4.0  # in an error estimate
+STABILITY_MARGIN = 0.92  # of the method's limit. At the limit errors do not decay, and their derivatives pile up
+MOVED = 0.01
+PATIENCE = 1e-9
 
-class Precision(NamedTuple):
-    """What the dtype and the tolerance allow."""
+# The inputs' offsets.
+WEAK_INPUT = 1e3  # one whose whole effect is this much below the wanted one is moved by more than its own size
+CALIBRATION_SPACING = 8.0  # their effects are measured again when the number of steps has grown by this factor
 
-    noise: Scalar  # the rounding error of an error estimate, in units of the tolerance
-    closeness: Scalar  # scales the offset down, so that no nonlinearity saturates and no kink is smeared
-    kick: Scalar  # relative; see `kick`
-    least_kick: Scalar
-
-    @classmethod
-    def of(cls, method: Method, rtol: float, eps: float) -> "Precision":
-        closeness = min(max(1e5 * eps / rtol, 1e-3), 1.0)
-        explicit = float(not method.implicit)
-        return cls(4 * eps / rtol, closeness, explicit * 1e-3 * rtol, explicit * 8 * eps)
+# The shadow may shorten a step, but never end a solve.
+FAR = 100.0  # an error that shortening hardly cures: a jump of f, or the edge of its domain
+MAX_FAILURES, FAILURE_DECAY = 10, 0.98  # after these it is placed anew: nearer, and on the other side
+SEED_RETREAT = 1e-10
+MIN_TRUST = 1e-2  # below this it stops, and the solve says so
+MIN_STEP = 1e-11  # relative to the time
 
 
 class Shadow(NamedTuple):
     """The shadow's scalars for each member. The defaults are those of the start."""
 
-    gain: Scalar = 1.0  # the share of the parameters' first offset that is still applied
-    trust: Scalar = 1.0  # shrinks and changes sign whenever the shadow leaves f's domain
-    travel: Scalar = 0.0  # the relative length of the state's path
-    lost: Scalar = 1.0  # 1 if the shadow must start afresh beside the state
-    strikes: Scalar = 0.0  # recent trials that the shadow failed by far, or with NaN
+    gain: Scalar = 1.0  # the share of the inputs' first offsets that is still applied
+    trust: Scalar = 1.0  # scales the offsets; it halves and changes sign whenever the shadow is placed anew
+    seed_share: Scalar = 1.0  # scales those that rest on a guess
+    restart: Scalar = 1.0  # 1 if the shadow must be placed anew
+    failures: Scalar = 0.0  # recent trials that it failed by far, or with NaN
+    calibration: Scalar = 0.0  # the step at which the inputs' effects are next measured
+    travel: Scalar = 0.0
 
 
-@lru_cache(maxsize=32)
+class Perturbation(NamedTuple):
+    """The shadow's vectors. All start at zero."""
+
+    offset: Vector  # from the state
+    seed: Vector  # stands for the size of a component that has none of its own
+    activity: Vector  # the state's largest recent error, in units of the tolerance
+
+
+class Norms(NamedTuple):
+    """How the shadow's trial step compares with the state's."""
+
+    error: Scalar  # the difference of the error estimates, in units of what is allowed
+    distance: Scalar  # the relative difference of the ends
+    start: Scalar  # finite if the shadow starts inside f's domain
+    eigenvalue: Scalar  # the Jacobian's, for the mode that the difference is in
+
+
 def pattern(size: int, start: int = 0) -> NDArray[np.float64]:
     """Fixed, irregular numbers between 0.4 and 1, so that no symmetry of a model hides a mode from the shadow."""
     index = np.arange(start + 1.0, start + size + 1.0)
@@ -56,106 +83,122 @@ def pattern(size: int, start: int = 0) -> NDArray[np.float64]:
 
 
 def is_active(shadow: Shadow) -> Scalar:
-    return abs(shadow.trust) > _LEAST_TRUST
+    return abs(shadow.trust) > MIN_TRUST
 
 
-def reach(shadow: Shadow, precision: Precision) -> Scalar:
-    """The signed relative size of a fresh offset."""
-    return OFFSET * shadow.trust * precision.closeness
+def relative_offset(xp: ScalarOps, accuracy: Accuracy, shadow: Shadow) -> Scalar:
+    """The signed size of a fresh offset."""
+    return (
+        MAX_OFFSET * shadow.trust * xp.minimum(xp.maximum(ROUNDING_HEADROOM * accuracy.eps / accuracy.rtol, 1e-3), 1.0)
+    )
 
 
-def kick(xp: Any, shadow: Shadow, precision: Precision) -> Scalar:
-    """The relative size of what every step adds to the offset.
+def excitation(xp: ScalarOps, accuracy: Accuracy, offset: Scalar) -> Scalar:
+    """The signed relative size of what every explicit step adds to the offset. It must survive rounding."""
+    size = EXCITATION * xp.maximum(accuracy.rtol * abs(offset) / MAX_OFFSET, 8e3 * accuracy.eps)
+    return xp.where(offset < 0, -size, size)
 
-    Without it a damped mode dies out in rounding, and nothing then holds an explicit step inside its stability region.
+
+def first_seed(vp: VectorOps, scales: Scales, moving: Vector) -> Vector:
+    return vp.where(moving, 0.0, SEED_SHARE * scales.typical)
+
+
+def component_sizes(vp: VectorOps, scales: Scales, perturbation: Perturbation, y: Vector, tiny: Scalar) -> Vector:
+    return abs(y) + vp.maximum(PEAK_SHARE * scales.peak, perturbation.seed) + vp.factor(tiny)
+
+
+def measured_effect(ops: Elementwise, gradient: Vector, before: Vector) -> Vector:
+    """An input that has no effect at one time may have had one at another."""
+    return ops.where(is_finite(gradient) & (abs(gradient) > 0), abs(gradient), before)
+
+
+def input_offset(ops: Elementwise, value: Vector, effect: Vector, additive: Vector) -> Vector:
+    """How far an input moves for a relative offset of one.
+
+    Most move towards zero by a part of their own size. One at or near zero has no size, so it moves up by what would
+    change the state by its own size, 1 / `effect`. That is bounded by `additive`, what it takes if the input is simply
+    added to dy/dt, since an input may also have little effect only for now.
     """
-    size = xp.maximum(precision.kick * abs(reach(shadow, precision)) / OFFSET, precision.least_kick)
-    return xp.where(shadow.trust < 0, -size, size)
+    needed = 1 / effect
+    weak = (WEAK_INPUT * abs(value) < needed) & (needed < 100 * additive)
+    return ops.where(abs(value) > 0, ops.where(weak, needed, -0.7 * value), ops.minimum(needed, additive + 1))
 
 
-def parameter_offset(xp: Any, value: Vector, direction: Vector) -> Vector:
-    """Zeros move up, which keeps rates and amounts valid. All else moves towards zero, opposite to the state."""
-    return xp.where(direction > 0, direction * xp.where(abs(value) > 0, -0.7 * value, 1.0), 0.0)
+def _patience(xp: ScalarOps, at: Progress) -> Scalar:
+    return xp.minimum(PATIENCE * at.steps * at.steps * at.steps, 1.0)
 
 
-def _patience(xp: Any, at: Progress) -> Scalar:
-    """Nears 1 after a thousand steps. Demands are relaxed by then, in case they only chase f's rounding errors."""
-    return xp.minimum(1e-9 * at.steps * at.steps * at.steps, 1.0)
+def _least_error(xp: ScalarOps, accuracy: Accuracy, offset: Scalar, at: Progress) -> Scalar:
+    """What the difference of the error estimates may always be, in units of the tolerance."""
+    share = abs(offset) / MAX_OFFSET
+    return xp.maximum(
+        xp.maximum(AT_REST * abs(offset), share * 0.5 * _patience(xp, at)), ROUNDING_ULPS * accuracy.eps / accuracy.rtol
+    )
 
 
-def bounds(xp: Any, shadow: Shadow, precision: Precision, at: Progress) -> tuple[Scalar, Scalar]:
-    """The shadow's size as a share of the usual one, and the least error that it must allow."""
-    share = abs(reach(shadow, precision)) / OFFSET
-    return share, xp.maximum(share * xp.maximum(0.3 * OFFSET, 0.5 * _patience(xp, at)), precision.noise)
+def compare(
+    xp: ScalarOps, vp: VectorOps, accuracy: Accuracy, scales: Scales, shadow: Shadow, before: Perturbation,
+    state: Trial, beside: Trial, allowed: Vector, at: Progress,
+) -> tuple[Norms, Perturbation]:  # fmt: skip
+    """Also returns the perturbation as it will be if the step is accepted, before it is pulled back."""
+    offset, difference = relative_offset(xp, accuracy, shadow), beside.end - state.end
+    # A shadow that is farther off than a component has ever been from zero gives that component its size.
+    implied = vp.minimum(
+        abs(difference) / vp.factor(abs(offset)),
+        vp.factor(SEED_SHARE * shadow.seed_share) * vp.total(scales.peak + scales.typical),
+    )
+    seed = vp.where(scales.peak > 0, SEED_DECAY * before.seed, before.seed)
+    seed = vp.where(abs(difference) > scales.peak + abs(state.end), vp.maximum(seed, implied), seed)
+    activity = vp.minimum(vp.maximum(abs(state.error) / allowed, ACTIVITY_DECAY * before.activity), MAX_ACTIVITY)
+    after = Perturbation(difference, seed, activity)
+
+    size = component_sizes(vp, scales, after, state.end, accuracy.tiny)
+    allowed = vp.maximum(allowed, vp.factor(accuracy.rtol) * size)
+    share = vp.maximum(
+        vp.factor(abs(offset) / MAX_OFFSET) * activity, vp.factor(_least_error(xp, accuracy, offset, at))
+    )
+    change, move = (vp.rms((a - b) / size) for a, b in zip(beside.probe, state.probe, strict=True))
+    error = vp.rms((beside.error - state.error) / allowed / share)
+    return Norms(error, vp.rms(difference / size), vp.rms(beside.dydt - beside.dydt), change / move), after
 
 
-class Gauges(NamedTuple):
-    """Norms that compare the shadow's trial step with the state's."""
-
-    gap: Scalar  # of the difference of the error estimates, in units of what is allowed
-    apart: Scalar  # of the relative difference of the ends
-    start: Scalar  # finite if the shadow starts inside f's domain
-    move: Scalar  # of the state's relative change
-    eigenvalue: Scalar  # the shadow's estimate of the Jacobian's largest
-
-
-class Path(NamedTuple):
-    """One trajectory's trial step."""
-
-    y: Vector
-    slope: Vector
-    end: Vector
-    estimate: Vector  # of the error
-    eigenvalue: Scalar
-
-
-def gauge(
-    xp: Any, state: Path, shadow: Path, allowed: Vector, floor: Vector, activity: Vector, share: Scalar, least: Scalar
-) -> tuple[Gauges, Vector]:
-    """Also returns the new `activity`: each component's largest recent error, up to half the tolerance.
-
-    A component at rest gets a derivative as accurate as its tolerance. One that moves gets 50 times that, since a
-    tighter bound would cost many steps at every kink of f. `floor` is the size below which a component counts as zero.
-    """
-    activity = xp.minimum(xp.maximum(abs(state.estimate) / allowed, 0.9 * activity), 0.5)
-    gap = (shadow.estimate - state.estimate) / (allowed * xp.maximum(share * activity, least))
-    size = abs(state.end) + floor
-    vectors = gap, (shadow.end - state.end) / size, shadow.slope - shadow.slope, (state.end - state.y) / size
-    return Gauges._make([*map(xp.rms, vectors), shadow.eigenvalue]), activity
-
-
-def weigh(
-    xp: Any, shadow: Shadow, precision: Precision, gauges: Gauges, error: Scalar, at: Progress, target: Scalar
-) -> tuple[Scalar, Scalar, Shadow]:
-    """Merge the shadow's verdict on the step to `target` with the state's `error`.
+def combine(
+    xp: ScalarOps, method: Method, accuracy: Accuracy, shadow: Shadow, norms: Norms, error: Scalar, move: Scalar,
+    at: Progress, target: Scalar,
+) -> tuple[Scalar, Scalar, Shadow]:  # fmt: skip
+    """Combine the derivative's error in the step to `target` with the state's `error`.
 
     Returns the error to judge the step by, the factor that pulls the shadow back towards the state if the step is
     accepted, and the shadow's new scalars.
     """
-    pull = xp.minimum(abs(reach(shadow, precision)) / (gauges.apart + 1e-300), 1.0)
-    rounding = 0.5 * precision.noise / bounds(xp, shadow, precision, at)[1]
-    verdict = gauges.gap * pull - xp.minimum(100 * error, 0.3) - rounding
-    valid = is_finite(verdict) & is_finite(gauges.apart)
-    # A state that barely moves is driven by something small, whose derivative is only as accurate as that movement.
-    travel = shadow.travel + gauges.move
-    moved = travel / _MOVED
-    strictness = xp.maximum(xp.maximum(moved * (0.1 + moved), _patience(xp, at)), xp.maximum(4 * precision.noise, 1e-6))
-    demand = xp.maximum(error / xp.minimum(strictness, 1.0), xp.where(valid, verdict, 1e6))
-    # At the edge of stability errors neither grow nor decay, and their derivatives pile up. Stay inside it.
-    edge = xp.minimum((target - at.time) * gauges.eigenvalue / _STABLE, 1.5)
-    demand = xp.where((at.stiffness > 1) & (edge**5 > demand), edge**5, demand)
-    # The shadow may shorten a step but never end a solve. When it keeps failing, at the edge of f's domain or at a
-    # jump of f, it is placed anew with less trust, and in the end dropped.
-    heard = is_active(shadow) & (target - at.time > 1e-11 * at.time)
-    strike = ~(demand < 100) & (error <= 1)
-    lost = strike & (~heard | ~is_finite(gauges.start) | (shadow.strikes >= _MOST_STRIKES))
-    merged = xp.where(heard & ~lost, demand, error)
-    accepted, pull = merged <= 1, xp.where(valid, pull, 1.0)
+    offset, h = relative_offset(xp, accuracy, shadow), target - at.time
+    pull = xp.minimum(abs(offset) / (norms.distance + 1e-300), 1.0)
+    noise = ROUNDING_ULPS * accuracy.eps / accuracy.rtol
+    own = (
+        norms.error * pull
+        - xp.minimum(ERROR_RELIEF * error, MAX_RELIEF)
+        - 0.5 * noise / _least_error(xp, accuracy, offset, at)
+    )
+    valid = is_finite(own) & is_finite(norms.distance)
+    travel = shadow.travel + move
+    moved = travel / MOVED
+    strictness = xp.maximum(xp.maximum(moved * (0.1 + moved), _patience(xp, at)), xp.maximum(4 * noise, 1e-6))
+    demand = xp.maximum(error / xp.minimum(strictness, 1.0), xp.where(valid, own, 1e6))
+    if not method.implicit:
+        edge = xp.minimum(h * norms.eigenvalue / (STABILITY_MARGIN * method.stability_limit), 1.5) ** method.order
+        demand = xp.where((at.stiffness > 1) & (edge > demand), edge, demand)
+
+    failed, heard = ~(demand < FAR) & (error <= 1), h > MIN_STEP * at.time
+    restart = failed & (~heard | ~is_finite(norms.start) | (shadow.failures >= MAX_FAILURES))
+    combined = xp.where(heard & ~restart, demand, error)
+    accepted, pull = combined <= 1, xp.where(valid, pull, 1.0)
     after = Shadow(
         gain=xp.where(accepted, pull * shadow.gain, shadow.gain),
-        trust=xp.where(lost, -0.5 * shadow.trust, shadow.trust),
+        trust=xp.where(restart, -0.5 * shadow.trust, shadow.trust),
+        seed_share=xp.where(restart, SEED_RETREAT * shadow.seed_share, shadow.seed_share),
+        restart=xp.where(restart, 1.0, 0.0),
+        failures=xp.where(restart, 0.0, xp.where(failed, shadow.failures + 1, FAILURE_DECAY * shadow.failures)),
+        calibration=xp.where(restart, 0.0, shadow.calibration),
         travel=xp.where(accepted, travel, shadow.travel),
-        lost=xp.where(lost, 1.0, 0.0),
-        strikes=xp.where(lost, 0.0, xp.where(strike, shadow.strikes + 1, 0.98 * shadow.strikes)),
     )
-    return merged, pull, after
+    return combined, pull, after

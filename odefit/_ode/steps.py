@@ -1,19 +1,21 @@
-"""One step of each kind of method, as plain arithmetic that torch runs and the compiler records.
-
-A *vector* is a member's flat state and a *scalar* is one number for each member. Both are tensors or numbers in the
-torch engine and graph nodes in the native one. `xp` is the engine's namespace of elementwise functions.
-"""
+"""One step of each kind of method, as plain arithmetic that torch runs and the compiler records."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
+from .namespaces import Scalar, Vector
 from .tableaus import Method
-
-Vector = Any
-Scalar = Any
 
 # Where a Rosenbrock step checks its dense output. On Prothero and Robinson's problem, Rodas5P's error peaks here.
 _CHECKED_FRACTION = 0.45
+_SIGN_MARGIN = 1e-6  # a linear solve may change the sign of a smaller share of a component by rounding
+
+
+class Linearisation(NamedTuple):
+    dydt: Vector
+    time_derivative: Vector
+    multiply: Callable[[Vector], Vector]  # by the Jacobian
+    solve: Callable[[Vector], Vector]  # with I - shift * Jacobian
 
 
 class System(Protocol):
@@ -24,34 +26,46 @@ class System(Protocol):
     def blend(self, weights: Sequence[float], vectors: Sequence[Vector], scale: Scalar = None) -> Vector:
         """`scale` times the weighted sum of the vectors."""
 
-    def linearise(self, t: Scalar, y: Vector, shift: Scalar) -> tuple[Vector, Vector, Callable[[Vector], Vector]]:
-        """f, its time derivative, and a solver for the matrix I - `shift` * Jacobian."""
+    def linearise(self, t: Scalar, y: Vector, shift: Scalar) -> Linearisation: ...
 
 
 class Step(NamedTuple):
     end: Vector
     stages: list[Vector]
     error: Callable[[], Vector]  # deferred, so that it stays out of the gradient's graph
-    last_points: tuple[Vector, ...] = ()  # where the last two stages were evaluated, to estimate stiffness
+    last_points: tuple[Vector, ...] = ()  # of an explicit step: where its last two stages were evaluated
+    linearisation: Linearisation | None = None  # of an implicit step
 
 
-def take_step(method: Method, system: System, t: Scalar, h: Scalar, y: Vector, slope: Vector = None) -> Step:
-    """Advance `y` from `t` by the signed size `h`. `slope` is f(t, y), if it is known."""
+class Trial(NamedTuple):
+    """What step control needs of a step."""
+
+    end: Vector
+    error: Vector
+    change: Vector
+    dydt: Vector  # at the start
+    # Changes of dy/dt and of y. The ratio of their norms estimates the Jacobian's largest eigenvalue.
+    probe: tuple[Vector, Vector]
+    damped: Vector | None  # the watched components that grow faster than an implicit step can show
+
+
+def take_step(method: Method, system: System, t: Scalar, h: Scalar, y: Vector, dydt: Vector = None) -> Step:
+    """Advance `y` from `t` by the signed size `h`. `dydt` is given if it is known."""
     if method.implicit:
         return _rosenbrock_step(method, system, t, h, y)
-    stages = [system(t, y) if slope is None else slope]
+    stages = [system(t, y) if dydt is None else dydt]
     previous = point = y
     for c, weights in zip(method.c, method.a, strict=True):
         previous, point = point, y + system.blend(weights, stages, h)
         stages.append(system(t + c * h, point))
-    end = point if method.reuses_slope else y + system.blend(method.b, stages, h)
+    end = point if method.fsal else y + system.blend(method.b, stages, h)
     return Step(end, stages, lambda: system.blend(method.error, stages, h), (previous, point))
 
 
 def _rosenbrock_step(method: Method, system: System, t: Scalar, h: Scalar, y: Vector) -> Step:
     # Hairer and Wanner, Solving ODEs II, (IV.7.25), with the stages divided by h so that h may be zero.
     gamma = method.gamma
-    slope, time_derivative, solve = system.linearise(t, y, gamma * h)
+    slope, time_derivative, _, solve = linearisation = system.linearise(t, y, gamma * h)
     drift = system.blend((gamma,), (time_derivative,), h)
     stages = [solve(system.blend((gamma, method.drift[0]), (slope, drift)))]
     for c, weights, coupling, d in zip(method.c, method.a, method.coupling, method.drift[1:], strict=True):
@@ -66,48 +80,51 @@ def _rosenbrock_step(method: Method, system: System, t: Scalar, h: Scalar, y: Ve
         defect = system.blend((1.0, *(-w for w in derivative)), (slope, *stages), gamma * h)
         return abs(system.blend(method.error, stages, h)) + abs(solve(defect))
 
-    return Step(y + system.blend(method.b, stages, h), stages, error)
+    return Step(y + system.blend(method.b, stages, h), stages, error, linearisation=linearisation)
 
 
 def _dense_weights(method: Method, fraction: float) -> tuple[list[float], list[float]]:
     """The stages' weights in the dense output and in its time derivative."""
     value = [fraction * b for b in method.b]
     derivative = list(method.b)
-    for power, bend in enumerate(method.bends, start=1):
-        for i, weight in enumerate(bend):
+    for power, row in enumerate(method.dense, start=1):
+        for i, weight in enumerate(row):
             value[i] += weight * fraction**power * (1 - fraction)
             derivative[i] += weight * fraction ** (power - 1) * (power - (power + 1) * fraction)
     return value, derivative
 
 
-def curve_of(method: Method, system: System, stages: Sequence[Vector]) -> list[Vector]:
-    """The chord and the bends of a step's dense output."""
-    return [system.blend(weights, stages) for weights in (method.b, *method.bends)]
+def trial_of(method: Method, step: Step, y: Vector, pattern: Vector, watched: Vector | None = None) -> Trial:
+    """`pattern` is irregular and near one. `watched` is positive for components to check for growth, and else zero."""
+    error = step.error() if method.adaptive else step.end
+    if step.linearisation is None:  # Hairer and Wanner, Solving ODEs II, (IV.2.26)
+        before, after = step.last_points
+        probe = (step.stages[-1] - step.stages[-2], after - before) if method.adaptive else (y, y)
+        return Trial(step.end, error, step.end - y, step.stages[0], probe, None)
+    dydt, _, multiply, solve = step.linearisation
+    # Near zero, amounts only feed each other, and the inverse of I - shift * Jacobian then has no negative entry unless
+    # an eigenvalue exceeds 1 / shift (Berman and Plemmons, Nonnegative Matrices, chapter 6).
+    damped = None if watched is None else (watched > 0) & (solve(watched) < -_SIGN_MARGIN * watched)
+    return Trial(step.end, error, step.end - y, dydt, (multiply(pattern * y), pattern * y), damped)
 
 
-def mean_slope(fraction: Scalar, chord: Vector, bends: Sequence[Vector]) -> Vector:
-    """The dense output's mean slope over the first `fraction` of a step. It is linear in `chord` and `bends`."""
-    if not bends:
-        return chord
-    curve = bends[-1]
-    for bend in bends[-2::-1]:
-        curve = bend + fraction * curve
-    return chord + (1 - fraction) * curve
+def response(method: Method, system: System, t: Scalar, h: Scalar, y: Vector, offset: Vector) -> Vector:
+    """To first order in h, how much a step's stages change when its start moves by `offset`."""
+    change = system.blend((1.0, -1.0), (system(t, y + offset), system(t, y)), h)
+    return system.linearise(t, y, method.gamma * h).solve(change) if method.implicit else change
 
 
-def tolerance(xp: Any, y: Vector, end: Vector, rtol: Scalar, atol: Vector) -> Vector:
-    return atol + rtol * xp.maximum(abs(y), abs(end))
+def dense_coefficients(method: Method, system: System, stages: Sequence[Vector]) -> list[Vector]:
+    """The arguments of `mean_slope` for a step."""
+    return [system.blend(weights, stages) for weights in (method.b, *method.dense)]
 
 
-def error_norm(xp: Any, error: Vector, end: Vector, allowed: Vector) -> Scalar:
-    """The error in units of the tolerance; NaN if the step's end is not finite."""
-    return xp.rms(error / allowed + (end - end))
-
-
-def stiffness_norms(xp: Any, step: Step, allowed: Vector) -> tuple[Scalar, Scalar]:
-    """Changes of f and of y between the last two stages. Their ratio estimates the Jacobian's largest eigenvalue.
-
-    Hairer and Wanner, Solving ODEs II, (IV.2.26).
-    """
-    before, after = step.last_points
-    return xp.rms((step.stages[-1] - step.stages[-2]) / allowed), xp.rms((after - before) / allowed)
+def mean_slope(fraction: Scalar, coefficients: Sequence[Vector]) -> Vector:
+    """The dense output's mean slope over the first `fraction` of a step. It is linear in the coefficients."""
+    secant, *others = coefficients
+    if not others:
+        return secant
+    polynomial = others[-1]
+    for coefficient in others[-2::-1]:
+        polynomial = coefficient + fraction * polynomial
+    return secant + (1 - fraction) * polynomial

@@ -4,11 +4,14 @@ A step of size h computes stage slopes k, and ends at y + h (b . k). Inside it, 
 
     y(θ) = y + θ h (b + (1 - θ) (d₀ + θ d₁ + θ² d₂)) . k,
 
-where the rows d are the method's `bends`. This form meets both ends of the step exactly.
+where the rows d are the method's `dense` coefficients. This form meets both ends of the step exactly.
 """
 
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import accumulate
+
+import numpy as np
 
 Row = tuple[float, ...]
 
@@ -22,7 +25,7 @@ class Method:
     c: Row  # times of the stages after the first
     a: tuple[Row, ...]  # their weights
     b: Row
-    bends: tuple[Row, ...] = ()
+    dense: tuple[Row, ...] = ()
     error: Row = ()  # b minus the embedded weights; empty for a fixed step
     gamma: float = 0.0
     coupling: tuple[Row, ...] = ()  # Rosenbrock: weights of earlier stages in the right-hand side
@@ -37,23 +40,34 @@ class Method:
         return self.gamma != 0.0
 
     @property
-    def reuses_slope(self) -> bool:
-        """Whether the last stage is f at the end of the step, and so the first stage of the next."""
-        return self.adaptive and not self.implicit
+    def fsal(self) -> bool:
+        """First same as last: whether the last stage is f at the end of the step, and so the next step's first."""
+        return self.adaptive and not self.implicit and (*self.a[-1], 0.0) == self.b
+
+    @cached_property
+    def stability_limit(self) -> float:
+        """The largest h |λ| at which a mode with a real eigenvalue λ < 0 does not grow."""
+        if self.implicit:
+            return float("inf")
+        z = -np.linspace(0.0, 2.0 * len(self.b) ** 2, 1000 * len(self.b))  # no explicit method is stable beyond 2 s²
+        stages = [np.ones_like(z)]
+        for weights in (*self.a, self.b):
+            stages.append(1 + z * np.dot(weights, stages))
+        return float(-z[np.argmax(np.abs(stages[-1]) > 1) - 1])
 
     @property
     def evaluations(self) -> int:
         """Calls of f in a step; a Rosenbrock step spends one on checking its dense output."""
-        return len(self.b) - self.reuses_slope + self.implicit
+        return len(self.b) - int(self.fsal) + int(self.implicit)
 
 
-def _bends(b: Row, *powers: Row) -> tuple[Row, ...]:
+def _dense(b: Row, *powers: Row) -> tuple[Row, ...]:
     """Convert dense weights given by stage as coefficients of θ, θ², ..., by dividing out θ (1 - θ)."""
     stages = [list(accumulate((row[0] - weight, *row[1:-1]))) for weight, row in zip(b, powers, strict=True)]
     return tuple(zip(*stages, strict=True))
 
 
-def hermite_bends(b: Row, bump: Row = ()) -> tuple[Row, ...]:
+def hermite_dense(b: Row, bump: Row = ()) -> tuple[Row, ...]:
     """The cubic that matches the first and last stages' slopes, plus θ² (1 - θ)² `bump`."""
     first = [(i == 0) - weight for i, weight in enumerate(b)]
     second = [weight - (i == len(b) - 1) - first[i] for i, weight in enumerate(b)]
@@ -89,7 +103,7 @@ TSIT5 = Method(
         -0.00178001105222577714, -0.0008164344596567469, 0.007880878010261995, -0.1447110071732629,
         0.5823571654525552, -0.45808210592918697, 1 / 66,
     ),
-    bends=_bends(
+    dense=_dense(
         _TSIT5_B,
         (1.0, -2.763706197274826, 2.9132554618219126, -1.0530884977290216),
         (0.0, 0.1317, -0.2234, 0.1017),
@@ -117,7 +131,7 @@ DOPRI5 = Method(
     ),
     b=_DOPRI5_B,
     error=(71 / 57600, 0.0, -71 / 16695, 71 / 1920, -17253 / 339200, 22 / 525, -1 / 40),
-    bends=hermite_bends(
+    dense=hermite_dense(
         _DOPRI5_B,
         (
             -12715105075 / 11282082432, 0.0, 87487479700 / 32700410799, -10690763975 / 1880347072,
@@ -135,11 +149,11 @@ BOSH3 = Method(
     a=((1 / 2,), (0.0, 3 / 4), _BOSH3_B[:-1]),
     b=_BOSH3_B,
     error=(-5 / 72, 1 / 12, 1 / 9, -1 / 8),
-    bends=hermite_bends(_BOSH3_B),
+    dense=hermite_dense(_BOSH3_B),
 )
 
 EULER = Method(name="euler", order=1, c=(), a=(), b=(1.0,))
-HEUN = Method(name="heun", order=2, c=(1.0,), a=((1.0,),), b=(1 / 2, 1 / 2), bends=((1 / 2, -1 / 2),))
+HEUN = Method(name="heun", order=2, c=(1.0,), a=((1.0,),), b=(1 / 2, 1 / 2), dense=((1 / 2, -1 / 2),))
 _RK4_B = (1 / 6, 1 / 3, 1 / 3, 1 / 6)
 RK4 = Method(
     name="rk4",
@@ -147,7 +161,7 @@ RK4 = Method(
     c=(1 / 2, 1 / 2, 1.0),
     a=((1 / 2,), (0.0, 1 / 2), (0.0, 0.0, 1.0)),
     b=_RK4_B,
-    bends=hermite_bends(_RK4_B),
+    dense=hermite_dense(_RK4_B),
 )
 
 # Rodas5P: G. Steinebach, BIT Numerical Mathematics 63 (2023), article 27. L-stable and stiffly accurate.
@@ -190,7 +204,7 @@ RODAS5P = Method(
     ),
     b=_RODAS_B,
     error=(0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 1.0),
-    bends=(
+    dense=(
         (
             25.948786856663858, -2.5579724845846235, 10.433815404888879, -2.3679251022685204, 0.524948541321073,
             1.1241088310450404, 0.4272876194431874, -0.17202221070155493,

@@ -2,17 +2,18 @@
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from .controller import Limits, Progress, Status
+from .controller import Limits, Progress
 from .model import Evaluator, Model, Usage
 from .schedule import Schedule
 from .tableaus import Method
+from .tolerances import Accuracy, Tolerances
 
 T = TypeVar("T")
 
@@ -43,17 +44,6 @@ def named(entries: Sequence[T]) -> Sources[T]:
 
 
 POSITION = named(range(FIRST_INPUT))
-
-
-@dataclass(frozen=True, eq=False)
-class Tolerances:
-    rtol: float
-    atol: NDArray[np.float64]  # one number, or one for each component of the flat state
-
-    @cached_property
-    def floor(self) -> NDArray[np.float64]:
-        """The size below which a component counts as zero."""
-        return np.minimum(self.atol / (self.rtol + 1e-30), 1.0) + 1e-30
 
 
 @dataclass(slots=True)
@@ -109,8 +99,12 @@ class Task:
         return any(x.requires_grad for x in self.tensors if x is not None)
 
     @property
-    def shadowed(self) -> bool:
-        return self.differentiated and self.method.adaptive
+    def accuracy(self) -> Accuracy:
+        info = torch.finfo(self.y0.dtype)
+        return self.tolerances.accuracy(self.size, max(self.model.rounding(), info.eps), info.tiny)
+
+    def component_name(self, component: int) -> str:
+        return f"y{[int(i) for i in np.unravel_index(component, self.model.shape)] or ''}"
 
     def evaluator(self) -> Evaluator:
         timed = self.schedule.times_need_gradient
@@ -120,22 +114,22 @@ class Task:
         """The same task for some of the members."""
         y0 = self.y0[members.to(self.y0.device)] if self.y0_batched else self.y0
         model, schedule = self.model.select(members), self.schedule.select(members)
-        return replace(self, model=model, y0=y0, schedule=schedule, members=len(members), derived={})
+        atol = self.tolerances.atol
+        tolerances = replace(self.tolerances, atol=atol[members.numpy()] if len(atol) > 1 else atol)
+        parts: dict[str, Any] = {"model": model, "y0": y0, "schedule": schedule, "tolerances": tolerances}
+        return replace(self, members=len(members), derived={}, **parts)
 
 
 class Outcome(NamedTuple):
     ys: Tensor  # NaN from a member's failure on
     report: NDArray[np.float64]  # each member's last `Progress`, as a row
     ends: Any  # (members, state size): the last accepted states, as a tensor or an array
-    complete: bool  # whether every member reached its end
+    peaks: Any  # likewise, the largest size of each component
+    complete: bool  # whether every member is done
 
     @property
     def progress(self) -> Progress:
         return Progress._make(self.report.T)
-
-    def having(self, status: Status) -> list[int]:
-        """The members that ended with a status."""
-        return [member for member, found in enumerate(self.report[:, 0].tolist()) if found == status]
 
 
 class Derivatives(Protocol):

@@ -74,8 +74,8 @@ class AdjointEvaluator(Evaluator):
         times = piece.origin, piece.direction, piece.earliest, piece.latest, piece.start, piece.size
         origin, direction, earliest, latest, start, step_size = (x.reshape(t.shape) for x in times)
         if piece.dense.numel():
-            first, chord, *bends = piece.dense.split(size, -1)
-            y = first + direction * (t - start) * mean_slope((t - start) / step_size, chord, bends)
+            first, *dense = piece.dense.split(size, -1)
+            y = first + direction * (t - start) * mean_slope((t - start) / step_size, dense)
         else:
             y = backsolved(z, size)[1]
         first_node, y = next_node(), y.detach().requires_grad_()

@@ -14,7 +14,7 @@ from .._eager.run import EagerRun
 from .._eager.stepper import Indices, StepPlan
 from .._eager.system import moved
 from .._ode.schedule import Schedule
-from .._ode.steps import curve_of
+from .._ode.steps import dense_coefficients
 from .._ode.task import Task
 
 Array = NDArray[np.float64]
@@ -43,12 +43,16 @@ def forward_steps(run: EagerRun) -> Pieces:
     for plan, start, step in run.accepted_steps():
         plan = StepPlan._make(map(np.atleast_1d, plan))
         sizes = np.where(plan.stop > plan.start, plan.stop - plan.start, 1.0)
-        columns = [moved(torch.from_numpy(sizes), start.y), start.y, *curve_of(method, start.system, step.stages)]
+        columns = [
+            moved(torch.from_numpy(sizes), start.y),
+            start.y,
+            *dense_coefficients(method, start.system, step.stages),
+        ]
         found.append((plan, counts[plan.members], torch.cat([x.reshape(len(sizes), -1) for x in columns], dim=1)))
         counts[plan.members] += 1
     shape = len(counts), max(counts.max(), 1)
     starts, segments = np.full(shape, np.inf), np.zeros(shape, dtype=np.int64)
-    curves = task.y0.new_ones((*shape, 1 + (2 + len(method.bends)) * task.size))
+    curves = task.y0.new_ones((*shape, 1 + (2 + len(method.dense)) * task.size))
     starts[:, 0] = 0.0  # also for a member that took no step
     for plan, place, rows in found:
         starts[plan.members, place], segments[plan.members, place] = plan.start, plan.segment

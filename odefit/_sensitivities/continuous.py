@@ -22,7 +22,8 @@ from .._eager.system import moved
 from .._errors import SolveError
 from .._ode.controller import Status
 from .._ode.model import USE_BACKPROP, changed
-from .._ode.task import FIRST_INPUT, POSITION, Outcome, Run, Task, Tolerances
+from .._ode.task import FIRST_INPUT, POSITION, Outcome, Run, Task
+from .._ode.tolerances import Tolerances
 from .adjoint_equation import AdjointEvaluator, BackwardStepper, ForwardPiece, Reset, backsolved, drift_of, impulse_rows
 from .backward_segments import Array, Pieces, Segments, backward_segments, forward_segments, forward_steps
 
@@ -37,7 +38,7 @@ def check_inputs(task: Task, name: str) -> None:
         )
 
 
-class Adjoint:
+class AdjointSolve:
     """Everything here has a first axis of members, of length one for a single system."""
 
     def __init__(self, run: Run, outcome: Outcome, backsolve: bool) -> None:
@@ -122,12 +123,13 @@ class Adjoint:
         """`size` is that of λ and μ together."""
         task = self._task
         start, reset = self._ys.new_zeros((self._members, size)), None
-        atol = np.full(size, np.median(task.tolerances.atol))
+        given = task.tolerances
+        atol = np.full(size, np.median(given.atol))
         if self._backsolve:
             saved = self._take(self._ys, segments.output)
             reset = Reset(*torch.broadcast_tensors(saved, self._doses(within + 1), self._drift_weight()[:, None]))
             start = torch.cat([start, saved[:, 0], start[:, :1]], dim=1)
-            atol = np.concatenate([atol, np.broadcast_to(task.tolerances.atol, task.size), [1.0]])
+            atol = np.concatenate([atol, np.broadcast_to(given.atol[0], task.size), [1.0]])
         is_output = moved(torch.from_numpy(segments.is_output[..., None]), start)
         max_steps = task.limits.max_steps + 2 * (within.shape[1] + 1)
         model = copy.copy(task.model)
@@ -139,7 +141,9 @@ class Adjoint:
             y0=start if task.members else start[0],
             y0_batched=task.members is not None,
             schedule=replace(segments.schedule, impulses=impulses, piecewise=piecewise),
-            tolerances=Tolerances(task.tolerances.rtol, atol),
+            tolerances=Tolerances(given.rtol, np.zeros((1, 1)), automatic=True)
+            if given.automatic
+            else Tolerances(given.rtol, atol[None]),
             limits=task.limits._replace(stiff_steps=math.inf, max_steps=max_steps),
             differentiated=False,
         )
@@ -164,11 +168,11 @@ class Adjoint:
         """1 / how far each component of a backsolved y may be from its saved value."""
         rtol, atol = self._task.tolerances.rtol, moved(torch.from_numpy(self._task.tolerances.atol), self._ys)
         largest = torch.maximum(self._ys.abs().amax(1), self._first_state().abs())
-        allowed: Tensor = min(1e3 * rtol, 1e-2) * (largest + 1e-2 * largest.amax(1, keepdim=True)) + 1e3 * atol
+        allowed: Tensor = min(1e3 * rtol, 1e-2) * (largest + 1e-2 * largest.amax(1, keepdim=True)) + 1e3 * atol + 1e-30
         return allowed.reciprocal()
 
     def _check(self, outcome: Outcome) -> None:
-        bad = outcome.progress.status != Status.DONE
+        bad = ~np.isin(outcome.progress.status, (Status.DONE, Status.INACCURATE))
         if self._backsolve:
             _, y, drift = backsolved(outcome.ends, self._task.size)
             drift = torch.maximum(drift, drift_of(y, self._first_state(), self._drift_weight()))

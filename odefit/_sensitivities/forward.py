@@ -1,5 +1,6 @@
 """Forward sensitivities: the whole Jacobian is found during the solve, and nothing else is kept."""
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor
 from .._eager.graphs import gradient_like
 from .._ode.task import Run, Task
 
-_MOST_ENTRIES = 2**28
+_MAX_ENTRIES = 2**28
 
 
 def _columns(task: Task) -> dict[int, int]:
@@ -20,12 +21,22 @@ def _columns(task: Task) -> dict[int, int]:
     }
 
 
+def _size(task: Task) -> tuple[int, int]:
+    """The number of tangents, and the entries in each."""
+    columns = sum(_columns(task).values())
+    return columns, max(torch.Size(task.output_shape).numel(), columns)
+
+
+def fits(task: Task) -> bool:
+    return math.prod(_size(task)) <= _MAX_ENTRIES
+
+
 def check_size(task: Task) -> None:
-    columns, rows = sum(_columns(task).values()), torch.Size(task.output_shape).numel()
-    if columns * max(rows, columns) > _MOST_ENTRIES:
+    if not fits(task):
+        columns, rows = _size(task)
         raise ValueError(
-            f'sensitivity="forward" would hold {columns} tangents of {max(rows, columns)} numbers each, and the limit '
-            f'is {_MOST_ENTRIES} in all. Use sensitivity="adjoint", whose cost does not grow with the parameters.'
+            f'sensitivity="forward" would hold {columns} tangents of {rows} numbers each, and the limit '
+            f'is {_MAX_ENTRIES} in all. Use sensitivity="adjoint", whose cost does not grow with the parameters.'
         )
 
 

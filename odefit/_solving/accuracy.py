@@ -8,12 +8,12 @@ import numpy as np
 import torch
 
 from .._ode.controller import Limits
-from .._ode.task import Tolerances
+from .._ode.tolerances import Tolerances
 from .options import Options
 
-_DEFAULT_TOLERANCES = {torch.float64: (1e-7, 1e-9), torch.float32: (1e-4, 1e-6)}
-_MOST_STIFF_COMPONENTS = 4000  # the dense Jacobian and its factors then take 256 MB
-_MOST_FIXED_STEPS = 1e9
+_DEFAULT_RTOL = {torch.float64: 1e-7, torch.float32: 1e-4}
+MAX_STIFF_COMPONENTS = 4000  # the dense Jacobian and its factors then take 256 MB
+_MAX_FIXED_STEPS = 1e9
 
 
 @lru_cache(maxsize=64)
@@ -24,7 +24,11 @@ def check_accuracy(
     tolerances, doubts = _tolerances(options.rtol, options.atol, dtype, shape, options.tightening), []
     # A purely absolute tolerance is judged as if the state were of size one.
     least = 4 * torch.finfo(dtype).eps
-    if options.rtol is not None and (options.rtol or tolerances.atol.min()) < least and options.method.adaptive:
+    if (
+        options.rtol is not None
+        and (options.rtol or tolerances.atol.min() or least) < least
+        and options.method.adaptive
+    ):
         remedy = "Use float64" if dtype == torch.float32 else "Ask for less"
         doubts.append(
             f"rtol={options.rtol:g} is beyond what {dtype} can reach, so {tolerances.rtol:.1e} is used. {remedy}."
@@ -34,9 +38,11 @@ def check_accuracy(
 
 @lru_cache(maxsize=32)
 def _tolerances(rtol: float | None, atol: Any, dtype: torch.dtype, shape: torch.Size, tightening: float) -> Tolerances:
-    rtol = _DEFAULT_TOLERANCES[dtype][0] if rtol is None else rtol
+    info = torch.finfo(dtype)
+    if rtol is None or (rtol == 0 and atol is None):
+        rtol = _DEFAULT_RTOL[dtype]
     if not isinstance(atol, tuple):
-        each = np.array([_DEFAULT_TOLERANCES[dtype][1] if atol is None else atol])
+        each = np.array([atol or 0.0])
     elif atol[0] == shape[len(shape) - len(atol[0]) :]:
         each = np.broadcast_to(np.reshape(atol[1], atol[0]), shape).flatten()
     else:
@@ -46,29 +52,30 @@ def _tolerances(rtol: float | None, atol: Any, dtype: torch.dtype, shape: torch.
         )
     if rtol == 0 == each.min():
         raise ValueError("rtol and atol are both zero, which no step can meet. Make at least one of them positive.")
-    info = torch.finfo(dtype)
-    rtol = min(rtol, max(tightening * rtol, 16 * info.eps))
+    rtol = max(min(rtol, max(tightening * rtol, 16 * info.eps)), 4 * info.eps)
+    if atol is None:
+        return Tolerances(rtol, each[None], automatic=True)
     # The smallest normal number keeps a component that stays at zero from dividing by zero.
-    return Tolerances(max(rtol, 4 * info.eps), np.maximum(tightening * each, info.tiny))
+    return Tolerances(rtol, np.maximum(tightening * each[None], info.tiny))
 
 
 def _limits(options: Options, rtol: float, dtype: torch.dtype, size: int, horizon: float, resolution: float) -> Limits:
     method, slack = options.method, 0.0
-    if method.implicit and size > _MOST_STIFF_COMPONENTS:
+    if method.implicit and size > MAX_STIFF_COMPONENTS:
         raise ValueError(
-            f'method="stiff" factors a dense Jacobian, and takes at most {_MOST_STIFF_COMPONENTS} components; y0 has '
+            f'method="stiff" factors a dense Jacobian, and takes at most {MAX_STIFF_COMPONENTS} components; y0 has '
             f"{size}. If they are independent systems, wrap y0 in Batched. Otherwise use a coarser model."
         )
     if not method.adaptive:
-        if (count := horizon / options.dt) > _MOST_FIXED_STEPS:
+        if (count := horizon / options.dt) > _MAX_FIXED_STEPS:
             raise ValueError(
-                f"dt={options.dt:g} would take {count:.3g} steps, and the limit is {_MOST_FIXED_STEPS:.0e}. "
+                f"dt={options.dt:g} would take {count:.3g} steps, and the limit is {_MAX_FIXED_STEPS:.0e}. "
                 "Use a larger dt."
             )
         slack = min(resolution + 1e-9 * options.dt, 0.1 * options.dt)
-    # Accuracy alone keeps h times the eigenvalue near 4 rtol^(1/order); Tsit5's stability ends at 3.5.
-    level = min(max(24 * rtol ** (1 / method.order), 1.0), 2.6 if method.order == 5 else 1.8)
-    # The stiff method takes a few hundred steps, each dearer as the Jacobian grows.
-    worthwhile = 300 * (1 + size / 30 + size**2 / 20_000)
-    switching = worthwhile if options.switches and size <= _MOST_STIFF_COMPONENTS else math.inf
+    # Accuracy alone keeps h times the eigenvalue near 4 rtol^(1/order), so six times that is a sign of stiffness.
+    level = min(24 * rtol ** (1 / method.order), 0.75 * method.stability_limit)
+    # The stiff method takes some dozens of steps at the least, and each is dearer as the Jacobian grows.
+    worthwhile = 60 * (1 + (size / 50) ** 2)
+    switching = worthwhile if options.switches and size <= MAX_STIFF_COMPONENTS else math.inf
     return Limits(options.dt, options.max_dt, options.max_steps, slack, 64 * torch.finfo(dtype).eps, level, switching)

@@ -12,7 +12,7 @@ from .._tracing.operations import describe
 from .._tracing.rhs import Rhs
 from .._tracing.trace import Trace
 from .options import Options
-from .running import Plan
+from .retries import Plan
 
 # An f of a batch with one of these is a deep network, which is at home in the torch engine and gets no warning.
 _NETWORK_LAYERS = ("conv", "batch_norm", "group_norm", "instance_norm", "layer_norm")

@@ -1,113 +1,143 @@
 """Explains why a member stopped early."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from .._eager.stepper import Stepper, StepPlan
-from .._eager.system import moved
+from .._eager.system import difference_scale, moved
 from .._errors import SolveError
 from .._ode.controller import Progress, Status
 from .._ode.gradient_control import pattern
 from .._ode.task import Outcome, Task
+from .accuracy import MAX_STIFF_COMPONENTS
 from .time_grid import Array
 
+_POWER_ITERATIONS = 8
+_JUST_AFTER = 1e-6  # of the solve's length
+_BLOW_UP_RATE = 1e4  # the relative growth of a solution that blows up, over the time already passed
+_VANISHED = 1e-6  # of a component's peak
 
-class _Scene(NamedTuple):
+
+class _LastPoint(NamedTuple):
     """Where a member stopped."""
 
-    first: Array  # its state at t0
+    y0: Array
+    peak: Array
     y: Array
-    slope: Array
-    eigenvalue: float  # the size of the largest one of the Jacobian
+    dydt: Array  # along the direction of the solve
+    dydt_after: Array  # just after that time
+    eigenvalue: float  # the size of the Jacobian's largest
 
 
-def _revisit(task: Task, outcome: Outcome, member: int, at: Progress) -> _Scene:
+def explain(task: Task, outcome: Outcome, member: int) -> SolveError:
+    at = Progress._make(outcome.report[member].tolist())
+    origin, direction = (x[member % len(x)].item() for x in (task.schedule.origin, task.schedule.direction))
+    time = origin + direction * at.time
+    with np.errstate(all="ignore"):
+        reason, text = _diagnose(task, at, _last_point(task, outcome, member, at), f"t={time:.9g}")
+    return SolveError(text, reason, time)
+
+
+def _horizon(task: Task) -> float:
+    return float(task.schedule.outputs.detach().max())
+
+
+def _last_point(task: Task, outcome: Outcome, member: int, at: Progress) -> _LastPoint:
     stepper, time = Stepper(task, task.evaluator()), np.array([at.time])
     plan = StepPlan(np.array([member]), time, time, np.array([int(at.segment)]), np.array([at.entering > 0]), time < 0)
     with torch.no_grad(), stepper.evaluator.again():
         end = torch.as_tensor(outcome.ends[member], device=task.y0.device)
-        system, t, _, y, (direction, *_) = stepper.start(plan, task.tensors, end[None] if stepper.ensemble else end)
-        slope, eigenvalue = system(t, y), y.new_zeros(())
-        scale = torch.finfo(y.dtype).eps ** 0.5 * (y.abs() + moved(torch.from_numpy(task.tolerances.floor), y))
+        system, t, _, y, times = stepper.start(plan, task.tensors, end[None] if stepper.ensemble else end)
+        dydt, eigenvalue = system(t, y), y.new_zeros(())
+        after = system(t + _JUST_AFTER * _horizon(task) * times.direction.item(), y)
+        scale = torch.finfo(y.dtype).eps ** 0.5 * difference_scale(y)
         change, growths = moved(torch.from_numpy(pattern(task.size)), y), []
-        for _ in range(8 * (at.status == Status.MAX_STEPS)):  # power iteration; a pair of rounds suits oscillators too
-            change = (system(t, y + scale * change) - slope) / scale
+        for _ in range(_POWER_ITERATIONS if at.status == Status.MAX_STEPS else 0):
+            change = (system(t, y + scale * change) - dydt) / scale
             growths.append(change.abs().max())
-            change, eigenvalue = change / growths[-1], torch.stack(growths[-2:]).sqrt().prod()
-        parts = task.y0[member] if task.y0_batched else task.y0, y, slope, eigenvalue
-        first, last, rate, largest = (x.detach().cpu().double().numpy().ravel() for x in parts)
-    return _Scene(first, last, direction * rate, largest.item())
+            change = change / growths[-1]
+            eigenvalue = torch.stack(growths[-2:]).sqrt().prod()  # a pair of iterations suits oscillators too
+        parts = task.y0[member] if task.y0_batched else task.y0, outcome.peaks[member], y, dydt, after, eigenvalue
+        y0, peak, last, slope, later, largest = (
+            torch.as_tensor(x).detach().cpu().double().numpy().ravel() for x in parts
+        )
+    return _LastPoint(y0, np.maximum(peak, np.abs(y0)), last, times.direction * slope, later, largest.item())
 
 
-def _name(task: Task, component: int) -> str:
-    return f"y{[int(i) for i in np.unravel_index(component, task.model.shape)] or ''}"
-
-
-def explain(task: Task, outcome: Outcome, member: int) -> SolveError:
-    at = Progress._make(float(column[member]) for column in outcome.progress)
-    origin, direction = (x[member % len(x)].item() for x in (task.schedule.origin, task.schedule.direction))
-    time = origin + direction * at.time
-    with np.errstate(all="ignore"):
-        reason, text = _diagnose(task, at, _revisit(task, outcome, member, at), f"t={time:.9g}")
-    return SolveError(text, reason, time)
-
-
-def _diagnose(task: Task, at: Progress, scene: _Scene, when: str) -> tuple[str, str]:
-    method, limits, (first, y, slope, eigenvalue) = task.method, task.limits, scene
+def _diagnose(task: Task, at: Progress, point: _LastPoint, when: str) -> tuple[str, str]:
     if at.status == Status.MAX_STEPS:
-        text = f"The solve used up its max_steps={limits.max_steps:.0f} steps at {when}. "
-        if at.fruitless > 1e-3:
-            return "max_steps", text + "f keeps returning NaN just ahead. " + _domain_hint(task, first, y)
-        if not method.implicit and max(at.stiffness, at.step_size * eigenvalue) > limits.stiff_level:
-            return (
-                "max_steps",
-                text + f'The problem looks stiff, so {method.name} needs tiny steps: use method="stiff".',
-            )
-        if at.step_size >= limits.max_dt:
-            return "max_steps", text + f"max_dt={limits.max_dt:g} needs more. Raise one of the two."
-        return "max_steps", text + "Raise max_steps, loosen rtol and atol, or check f for rapid switching."
-
-    # A solution that blows up grows on a time scale far below the time already passed, or leaves the dtype's range.
-    pace = np.where((np.abs(y) > np.abs(first)) & (y * slope > 0), np.abs(slope / y), 0.0)
-    huge = np.abs(y).max() > torch.finfo(task.y0.dtype).max ** 0.4
-    if at.time > 0 and (huge or pace.max() > (1e4 / at.time if method.adaptive else 1 / limits.dt)):
-        worst = int(np.abs(y).argmax() if huge else pace.argmax())
-        other = "" if method.adaptive else f", or dt={limits.dt:g} is too large for {method.name} to be stable"
-        return "blow_up", (
-            f"The solution blows up at {when}: {_name(task, worst)} has reached {y[worst]:.3g}{other}. "
-            "Check the model's signs and parameters, or end ts before that time."
-            + (
-                " If it cannot truly be negative, lower atol."
-                if y[worst] < 0 <= first[worst] and method.adaptive
-                else ""
-            )
-        )
+        text = f"The solve used up its max_steps={task.limits.max_steps:.0f} steps at {when}. "
+        return "max_steps", text + _why_so_many_steps(task, at, point)
+    if text := _blow_up(task, at, point, when):
+        return "blow_up", text
     if at.status == Status.NOT_FINITE:
-        bad = np.flatnonzero(~np.isfinite(slope))
-        found = (
-            f"{'NaN' if np.isnan(slope[bad[0]]) else 'infinity'} for {_name(task, bad[0])} at"
-            if len(bad)
-            else "NaN or infinity just after"
-        )
-        start = ", the very start" if at.time == 0 else ""
-        return "not_finite", f"f returned {found} {when}{start}. {_domain_hint(task, first, y)}"
-    fastest = int(np.nan_to_num(np.abs(slope)).argmax())
+        return "not_finite", _not_finite(task, at, point, when)
+    fastest = int(np.nan_to_num(np.abs(point.dydt)).argmax())
     return "step_underflow", (
-        f"The step size fell below the resolution of time at {when}, where {_name(task, fastest)} is {y[fastest]:.3g} "
-        f"and its derivative {slope[fastest]:.3g}. f is singular there, changes too fast for so late a time, or "
-        "jumps: if it does so at a known time, list that in breakpoints."
+        f"The step size fell below the resolution of time at {when}, where {task.component_name(fastest)} is "
+        f"{point.y[fastest]:.3g} and its derivative {point.dydt[fastest]:.3g}. f is singular there, changes too fast "
+        "for so late a time, or jumps: if it does so at a known time, list that in breakpoints."
     )
 
 
-def _domain_hint(task: Task, first: Array, y: Array) -> str:
-    vanished = np.abs(y) <= 1e-6 * np.abs(first) + 100 * task.tolerances.atol
-    vanished |= (y < 0) & (first >= 0)
-    if task.model.has_roots() and vanished.any():
-        component = int((vanished * (1 + np.abs(first))).argmax())
+def _why_so_many_steps(task: Task, at: Progress, point: _LastPoint) -> str:
+    method, limits = task.method, task.limits
+    if at.not_finite > 1e-3:
+        return "f keeps returning NaN just ahead. " + _domain_hint(task, point)
+    at_limit = max(at.stiffness, at.step_size * point.eigenvalue) > 0.5 * method.stability_limit
+    hopeless = point.eigenvalue * _horizon(task) > 100 * limits.max_steps * method.stability_limit
+    # Under "auto" the stiff method has had its turn, unless the model is too large for it.
+    if (at_limit or hopeless) and limits.stiff_steps == math.inf:
+        remedy = 'use method="stiff"' if task.size <= MAX_STIFF_COMPONENTS else "raise max_steps, or use fewer cells"
+        return f"The problem looks stiff, so {method.name} needs tiny steps: {remedy}."
+    if at.step_size >= limits.max_dt:
+        return f"max_dt={limits.max_dt:g} needs more. Raise one of the two."
+    return "Raise max_steps, loosen rtol, or check f for rapid switching."
+
+
+def _blow_up(task: Task, at: Progress, point: _LastPoint, when: str) -> str | None:
+    """Such a solution grows on a time scale far below the time already passed, or leaves the dtype's range."""
+    y0, y, method, dt = point.y0, point.y, task.method, task.limits.dt
+    rate = np.where((np.abs(y) > np.abs(y0)) & (y * point.dydt > 0), np.abs(point.dydt / y), 0.0)
+    huge = np.abs(y).max() > max(torch.finfo(task.y0.dtype).max ** 0.4, _BLOW_UP_RATE * np.abs(y0).max())
+    if not (at.time > 0 and (huge or rate.max() > (_BLOW_UP_RATE / at.time if method.adaptive else 1 / dt))):
+        return None
+    worst = int(np.abs(y).argmax() if huge else rate.argmax())
+    unstable = "" if method.adaptive else f", or dt={dt:g} is too large for {method.name} to be stable"
+    overshot = y[worst] < 0 <= y0[worst] and method.adaptive and not task.tolerances.automatic
+    return (
+        f"The solution blows up at {when}: {task.component_name(worst)} has reached {y[worst]:.3g}{unstable}. "
+        "Check the model's signs and parameters, or end ts before that time."
+        + (" If it cannot truly be negative, lower atol." if overshot else "")
+    )
+
+
+def _not_finite(task: Task, at: Progress, point: _LastPoint, when: str) -> str:
+    bad = np.flatnonzero(~np.isfinite(point.dydt))
+    if not len(bad):
+        return f"f returned NaN or infinity just after {when}. {_domain_hint(task, point)}"
+    value = "NaN" if np.isnan(point.dydt[bad[0]]) else "infinity"
+    found = (
+        f"f returned {value} for {task.component_name(bad[0])} at {when}{', the very start' if at.time == 0 else ''}"
+    )
+    if np.isfinite(point.dydt_after).all():
         return (
-            f"{_name(task, component)} has reached zero ({y[component]:.3g}), and f takes a root, a fractional power "
-            "or a logarithm, which is NaN below zero. Clamp its argument, as in y.clamp(min=0) ** 0.5."
+            f"{found}, and is finite just after it, as a negative power or a logarithm of t is at zero. Move the "
+            "singularity out of the solve, as in (t + 1e-12) ** a."
+        )
+    return f"{found}. {_domain_hint(task, point)}"
+
+
+def _domain_hint(task: Task, point: _LastPoint) -> str:
+    y = point.y
+    vanished = (np.abs(y) <= _VANISHED * point.peak + 100 * task.tolerances.atol[0]) | ((y < 0) & (point.y0 >= 0))
+    if task.model.has_roots() and vanished.any():
+        component = int(np.where(vanished, point.peak, -1.0).argmax())
+        return (
+            f"{task.component_name(component)} has reached zero ({y[component]:.3g}), and f takes a root, a fractional "
+            "power or a logarithm, which is NaN below zero. Clamp its argument, as in y.clamp(min=0) ** 0.5."
         )
     return "Check the parameters for NaN, and f for a division by zero or a root or logarithm below zero."

@@ -34,7 +34,7 @@ from .._tracing.trace import (
     kept_on_trace,
     operand_slots,
 )
-from . import running
+from . import retries
 from .discontinuities import member_inputs
 from .probing import CHUNK_ELEMENTS
 
@@ -77,7 +77,7 @@ def may_miss_jumps(rhs: Rhs) -> bool:
     return bool(_moving_switches(rhs, rhs.trace or rhs.tracer.to_trace()))
 
 
-def warn_of_missed_jumps(rhs: Rhs, task: Task, plan: running.Plan) -> None:
+def warn_of_missed_jumps(rhs: Rhs, task: Task, plan: retries.Plan) -> None:
     trace = rhs.trace or rhs.tracer.to_trace()
     positions = _moving_switches(rhs, trace)
     affordable = 0 if rhs.trace is None else CHUNK_ELEMENTS // sum(math.prod(slot.shape) for slot in trace.slots)
@@ -95,7 +95,7 @@ def warn_of_missed_jumps(rhs: Rhs, task: Task, plan: running.Plan) -> None:
         )
 
 
-def _paths(task: Task, plan: running.Plan, count: int) -> Tensor:
+def _paths(task: Task, plan: retries.Plan, count: int) -> Tensor:
     """Solve again, for points (t, y) of each member at irregular times that no period of f can hide between."""
     schedule = task.schedule
     # Things happen soon after a dose, so the times crowd at the start of each segment.
@@ -108,7 +108,7 @@ def _paths(task: Task, plan: running.Plan, count: int) -> Tensor:
         with run.stepper.evaluator.again():
             ys = run.forward(keep=False).ys
     else:
-        ys = running.run(task, plan)[0].ys
+        ys = retries.run(task, plan)[0].ys
     times = (schedule.origin[:, None] + schedule.direction[:, None] * distances).expand(task.members or 1, -1)
     return torch.cat([times[..., None], ys.reshape(*times.shape, -1).cpu().double()], dim=2)
 

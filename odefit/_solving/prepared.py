@@ -16,7 +16,8 @@ from torch import Tensor
 
 from .._cache import CACHE, Cache
 from .._inputs import Batched, Dose
-from .._ode.task import Task, Tolerances
+from .._ode.task import Task
+from .._ode.tolerances import Tolerances
 from .._tracing.arguments import Arguments
 from .._tracing.checks import needed_flags, refuse_gradient_breaks
 from .._tracing.front_end import FrontEnd
@@ -27,7 +28,7 @@ from .accuracy import check_accuracy
 from .engine_choice import choose
 from .jump_warning import may_miss_jumps
 from .options import TIGHTENING, Options, check_options
-from .running import Plan
+from .retries import Plan
 from .scheduling import Dependencies, build_schedule, schedule_dependencies
 from .time_grid import TimeGrid, read_time_grid
 

@@ -16,7 +16,7 @@ from .._sensitivities.attach import without_autocast
 from .._torch_internals import in_forward_ad, in_func_transform, may_autocast
 from .._tracing.arguments import Arguments, read_arguments
 from .._tracing.rhs import Rhs
-from . import running
+from . import retries
 from .failure import explain
 from .jump_warning import warn_of_missed_jumps
 from .options import check_options
@@ -145,7 +145,7 @@ def _solve(arguments: Arguments, timing: Timing, settings: Mapping[str, Any]) ->
     for warning in (*rhs.warnings, *prepared.warnings):
         warn(warning)
     task, plan = prepared.task_for(rhs), prepared.plan
-    members, (outcome, method) = task.members, running.run(task, plan)
+    members, (outcome, method) = task.members, retries.run(task, plan)
     ys, error, ok = outcome.ys, None, [True] * (members or 1)
     if not outcome.complete:
         ok = (outcome.progress.status == Status.DONE).tolist()
@@ -161,7 +161,7 @@ def _solve(arguments: Arguments, timing: Timing, settings: Mapping[str, Any]) ->
     return _solution(timing, grid, ys, ok if members else ok[0], stats, error), error
 
 
-def _stats(report: Array, members: int | None, plan: running.Plan, method: str) -> Stats:
+def _stats(report: Array, members: int | None, plan: retries.Plan, method: str) -> Stats:
     counts = report[:, COUNTS].T.astype(np.int64)
     steps, rejected, evaluations = torch.from_numpy(counts) if members else counts[:, 0].tolist()
     return Stats(steps, rejected, evaluations, plan.engine, method, plan.sensitivity)

@@ -1,0 +1,98 @@
+"""Gradients of solves that last so many time constants that rounding can spoil them.
+
+Where a total is conserved, the adjoint has a part that never decays, and the gradient is a difference of such parts
+times the step. Its error is therefore about eps * rate * time. Tangents conserve the total as the state does, and are
+usually still right. Most such solves conserve nothing and lose nothing, so a check comes before any remedy.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from .._errors import warn
+from .._ode.gradient_control import pattern
+from .._ode.task import Derivatives, Outcome, Run, Task
+from . import forward
+
+_ALLOWED = 10.0  # times rtol: how far rounding may move a gradient
+_CERTAIN_RISK = 1e2  # the bound is seldom reached, so without a check only this much more is worth a warning
+
+
+def _risk(task: Task, outcome: Outcome) -> float:
+    """The bound on the rounding error, in units of what is allowed."""
+    time_constants = float(outcome.progress.time_constants.max())
+    return time_constants * torch.finfo(task.y0.dtype).eps / (_ALLOWED * task.tolerances.rtol)
+
+
+def is_poor(task: Task, outcome: Outcome) -> bool:
+    return task.method.implicit and _risk(task, outcome) > 1
+
+
+def _warn(remedy: str) -> None:
+    warn(
+        "The solve lasts so much longer than its fastest time scale that rounding can make its gradient wrong, as it "
+        f"does when a total is conserved. {remedy}"
+    )
+
+
+def warn_if_poor(task: Task, outcome: Outcome, name: str) -> None:
+    """For a sensitivity that has no check."""
+    if task.method.implicit and _risk(task, outcome) > _CERTAIN_RISK:
+        _warn(f'sensitivity={name!r} cannot check for that; "adjoint" does.')
+
+
+def _directions(task: Task, needs: Sequence[bool]) -> list[Tensor | None]:
+    """An irregular tangent that moves each entry in proportion to its size."""
+    return [
+        torch.from_numpy(pattern(x.numel(), i)).view(x.shape).to(x.dtype).to(x.device) * x.detach().where(x != 0, 1.0)
+        if need and x is not None
+        else None
+        for i, (x, need) in enumerate(zip(task.tensors, needs, strict=True))
+    ]
+
+
+def _agree(run: Run, cotangent: Tensor, gradients: Sequence[Tensor | None], needs: Sequence[bool]) -> bool:
+    """The dot product test: <cotangent, J v> by a tangent, against <gradient, v>."""
+    direction = _directions(run.task, needs)
+    [tangent] = run.jvp([direction], needs)
+    pushed = (cotangent * tangent).nan_to_num().flatten()
+    pulled = [
+        (x * v).flatten().to(pushed)
+        for x, v in zip(gradients, direction, strict=True)
+        if x is not None and v is not None
+    ]
+    terms = torch.cat([-pushed, *pulled])
+    return not terms.sum().abs() > _ALLOWED * run.task.tolerances.rtol * terms.abs().sum()
+
+
+_LOST = "End ts once the solution is at rest, or eliminate a conserved total from the model."
+
+
+def checked_jacobian(run: Run) -> Derivatives:
+    jacobian, task = forward.Jacobian(run), run.task
+    needs = [x is not None and x.requires_grad for x in task.tensors]
+    cotangent = torch.from_numpy(pattern(torch.Size(task.output_shape).numel())).to(task.y0.dtype).to(task.y0.device)
+    cotangent = cotangent.view(task.output_shape)
+    if not _agree(run, cotangent, jacobian.vjp(cotangent, needs), needs):
+        _warn(_LOST)
+    return jacobian
+
+
+class CheckedAdjoint:
+    """The discrete adjoint, or tangents where it has lost its digits."""
+
+    def __init__(self, run: Run) -> None:
+        self._run, self.jvp = run, run.jvp
+
+    def vjp(self, cotangent: Tensor, needs: Sequence[bool]) -> list[Tensor | None]:
+        run = self._run
+        gradients = run.vjp(cotangent, needs)
+        if _agree(run, cotangent, gradients, needs):
+            return gradients
+        if forward.fits(run.task):
+            gradients = forward.Jacobian(run).vjp(cotangent, needs)
+            if _agree(run, cotangent, gradients, needs):
+                return gradients
+        _warn(_LOST)
+        return gradients

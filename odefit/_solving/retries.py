@@ -1,0 +1,180 @@
+"""Runs a task, and again for the members that turn out to need the stiff method or a smaller absolute tolerance."""
+
+import math
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from .._eager.run import EagerRun
+from .._errors import warn
+from .._native.run import NativeRun
+from .._ode import tolerances
+from .._ode.controller import Progress, Status
+from .._ode.tableaus import RODAS5P
+from .._ode.task import COUNTS, Outcome, Run, Task
+from .._sensitivities.strategies import SENSITIVITIES
+
+Members = NDArray[np.bool_]
+
+_MAX_GUESSES = 3  # each gains about 17 decades
+_AGREEMENT = 100.0  # times the tolerance: how far two sound solves may be apart
+
+
+class Plan(NamedTuple):
+    engine: str
+    sensitivity: str
+
+
+class Result(NamedTuple):
+    outcome: Outcome
+    stiff: Members | None = None  # which members the stiff method took over
+
+    def method_name(self, task: Task) -> str:
+        if self.stiff is None or not self.stiff.any():
+            return task.method.name
+        return RODAS5P.name if self.stiff.all() else f"{task.method.name}+{RODAS5P.name}"
+
+
+def run(task: Task, plan: Plan) -> tuple[Outcome, str]:
+    """Solve, and attach the gradient. Also returns the name of the method that finished."""
+    outcome = _run_once(task, plan)
+    if outcome.complete:
+        return outcome, task.method.name
+    result = _switch_method(task, plan, outcome)
+    if not result.outcome.complete:
+        result = _improve_guesses(task, plan, result)
+        result = _follow_regrowth(task, plan, result)
+    outcome, at = result.outcome, result.outcome.progress
+    at.status[at.status == Status.INACCURATE] = Status.DONE
+    if (at.gradient_unchecked[at.status == Status.DONE] > 0).any():
+        warn(
+            "The gradient's error could not be controlled to the end of this solve, because f jumps or is NaN right "
+            "beside the solution. Smooth or clamp f there, or check the gradient with a small max_dt."
+        )
+    return outcome._replace(complete=bool((at.status == Status.DONE).all())), result.method_name(task)
+
+
+def _run_once(task: Task, plan: Plan) -> Outcome:
+    sensitivity = SENSITIVITIES[plan.sensitivity]
+    if task.differentiated:
+        sensitivity.check(task)
+    engine: Run = NativeRun(task) if plan.engine == "native" else EagerRun(task)
+    # An opaque f may meet a tensor with a gradient in a branch that it takes later.
+    if not (task.differentiated or (task.model.opaque and torch.is_grad_enabled())):
+        return engine.forward(keep=False)
+    outcome = sensitivity.solve(engine)
+    superseded = not outcome.complete and (outcome.progress.status == Status.STIFF).all()
+    if superseded or not (task.differentiated or task.needs_gradient):
+        return outcome
+    return sensitivity.differentiable(engine, outcome)
+
+
+def _finished(at: Progress) -> Members:
+    return np.isin(at.status, (Status.DONE, Status.INACCURATE))
+
+
+def _select(task: Task, members: Members) -> Task:
+    return task if members.all() else task.select(torch.from_numpy(np.flatnonzero(members)))
+
+
+def _merged(first: Outcome, members: Members, second: Outcome) -> Outcome:
+    """The first outcome with those of some members replaced. Their counts add up."""
+    second.report[:, COUNTS] += first.report[members, COUNTS]
+    if members.all():
+        return second
+    report, device = first.report.copy(), first.ys.device
+    report[members], index = second.report, torch.from_numpy(np.flatnonzero(members)).to(device)
+    ys, ends, peaks = (
+        torch.as_tensor(old, device=device).index_copy(0, index, torch.as_tensor(new, device=device))
+        for old, new in ((first.ys, second.ys), (first.ends, second.ends), (first.peaks, second.peaks))
+    )
+    return Outcome(ys, report, ends, peaks, bool((Progress._make(report.T).status == Status.DONE).all()))
+
+
+def _switch_method(task: Task, plan: Plan, outcome: Outcome) -> Result:
+    """Starting again wastes few steps, since stiffness shows early, and leaves one method in each gradient."""
+    stiff = outcome.progress.status == Status.STIFF
+    if not stiff.any():
+        return Result(outcome)
+    task = replace(task, limits=task.limits._replace(stiff_steps=math.inf))
+    outcome = _merged(outcome, stiff, _run_once(_select(replace(task, method=RODAS5P), stiff), plan))
+    # The stiff method's stages can leave f's domain where the explicit method's do not, and a jump of f can hold it up.
+    back = stiff & np.isin(outcome.progress.status, (Status.NOT_FINITE, Status.MAX_STEPS))
+    if back.any():
+        explicit = _run_once(_select(task, back), plan)
+        if _finished(explicit.progress).any():
+            outcome, stiff = _merged(outcome, back, explicit), stiff & ~back
+    return Result(outcome, stiff)
+
+
+def _solve_again(task: Task, plan: Plan, members: Members, **changes: object) -> Result:
+    """Some members alone, with other tolerances."""
+    task = _select(replace(task, tolerances=replace(task.tolerances, **changes), derived={}), members)  # type: ignore[arg-type]
+    return _switch_method(task, plan, _run_once(task, plan))
+
+
+def _replaced(first: Result, members: Members, second: Result) -> Result:
+    stiff = np.zeros_like(members) if first.stiff is None else first.stiff.copy()
+    stiff[members] = False if second.stiff is None else second.stiff
+    return Result(_merged(first.outcome, members, second.outcome), stiff)
+
+
+def _host(x: object) -> NDArray[np.float64]:
+    return torch.as_tensor(x).detach().cpu().double().numpy()
+
+
+def _improve_guesses(task: Task, plan: Plan, result: Result) -> Result:
+    """Components that started at zero and stayed far smaller than the rest get an atol from their own peaks."""
+    if not task.tolerances.automatic:
+        return result
+    for _ in range(_MAX_GUESSES):
+        at = result.outcome.progress
+        members = _finished(at) & (at.guess_error > 1)
+        if not members.any():
+            break
+        peaks = _host(result.outcome.peaks)
+        sizes = np.maximum(peaks, tolerances.NEGLIGIBLE * peaks.sum(axis=1, keepdims=True))
+        guesses = np.maximum(task.tolerances.guess_share(task.size) * sizes, task.accuracy.tiny)
+        result = _replaced(result, members, _solve_again(task, plan, members, atol=guesses))
+    return result
+
+
+def _follow_regrowth(task: Task, plan: Plan, result: Result) -> Result:
+    """Solve by rtol alone where atol may have hidden something. A user's atol is kept, and only warned of."""
+    at, given = result.outcome.progress, not task.tolerances.automatic
+    # A failure may come from the noise that a guess allowed.
+    suspect = (at.regrowth > 1) | (at.guess_error > np.where(_finished(at), 1, 0))
+    members = suspect & (_finished(at) if given else at.status != Status.MAX_STEPS)
+    if not members.any():
+        return result
+    changes = {"atol": np.zeros((1, 1)), "automatic": True, "relative": True}
+    if given:
+        with torch.no_grad():
+            second = _solve_again(replace(task, differentiated=False), plan, members, **changes)
+        _warn_if_apart(task, result.outcome, members, second.outcome)
+        return result
+    second = _solve_again(task, plan, members, **changes)
+    again = second.outcome.progress
+    if (_finished(at)[members] & (~_finished(again) | (again.regrowth > 1))).any():
+        warn(
+            "A component sinks so far below its peak before it grows again that it may have grown from the solver's "
+            "own error, and no smaller atol resolves it. Solve for its logarithm, or use float64 if this is float32."
+        )
+    return _replaced(result, members, second) if _finished(again).any() else result
+
+
+def _warn_if_apart(task: Task, first: Outcome, members: Members, second: Outcome) -> None:
+    shape = (-1, task.outputs, task.size)
+    ys, exact = _host(first.ys).reshape(shape)[members], _host(second.ys).reshape(shape)
+    allowed = task.tolerances.atol + task.tolerances.rtol * np.abs(exact)
+    with np.errstate(all="ignore"):
+        apart = np.nan_to_num(np.abs(ys - exact) / allowed)
+    if apart.max() > _AGREEMENT:
+        where = np.unravel_index(apart.argmax(), apart.shape)
+        warn(
+            f"{task.component_name(int(where[2]))} sinks below atol and then grows back from the solver's own error: "
+            f"it reaches {ys[where]:.4g} where a smaller atol gives {exact[where]:.4g}. Lower atol, or leave it out."
+        )
