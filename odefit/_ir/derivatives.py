@@ -22,9 +22,10 @@ def _first_share(wins: Node, a: Node, b: Node) -> tuple[Node, Node]:
 
 
 class _Over(NamedTuple):
-    """The slope 1 / denominator. Dividing by a subnormal number can give a finite result where multiplying cannot."""
+    """The slope numerator / denominator, applied by dividing first: a subnormal number has no finite reciprocal."""
 
     denominator: Node
+    numerator: Operand = 1
 
 
 Slope = Operand | _Over
@@ -38,8 +39,8 @@ _SLOPES: dict[str, Callable[..., Sequence[Slope | None]]] = {
     "fma": lambda r, a, b, c: (b, a, 1),
     "scale": lambda r, a, b: (b, a),
     "product": lambda r, a, b: (b, a),
-    "div": lambda r, a, b: (_Over(b), -r / b),
-    "quotient": lambda r, a, b: (_Over(b), _quotient(-r, b)),
+    "div": lambda r, a, b: (_Over(b), _Over(b, -r)),
+    "quotient": lambda r, a, b: (_Over(b), _Over(b, -r)),
     "abs": lambda r, a: ((a > 0) - (a < 0),),
     "sqrt": lambda r, a: (0.5 / r,),
     "pow": lambda r, a, b: (apply("scale", b, a ** (b - 1)), g.where(g.eq(a, 0) & (b >= 0), 0.0, r * g.log(a))),
@@ -103,7 +104,8 @@ def _after_singular(order: Sequence[Node]) -> set[Node]:
 
 def _chain(tangent: Node, slope: Slope, absorbing: bool) -> Node:
     if isinstance(slope, _Over):
-        return apply("quotient" if absorbing and slope.denominator.op != "const" else "div", tangent, slope.denominator)
+        op = "quotient" if absorbing and slope.denominator.op != "const" else "div"
+        return _chain(apply(op, tangent, slope.denominator), slope.numerator, absorbing)
     if not isinstance(slope, Node):
         return tangent if slope == 1 else -tangent
     return apply("product" if absorbing and slope.op != "const" else "mul", tangent, slope)

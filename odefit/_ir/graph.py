@@ -37,7 +37,7 @@ ELEMENTWISE = STANDARD | {
     *("power_of_two", "exponent", "mantissa"),  # work on a number's bits, with no derivative
 }
 _MAX_MULTIPLIED_POWER = 16  # the rounding error of repeated multiplication grows with the power
-_MAX_INLINED_COST = 48  # a function with more operations than this is compiled once and called
+_MAX_INLINED_COST = 64  # a function with more operations than this is compiled once and called
 _LOOP_COST = 6  # a short array is unrolled, and a long one is a loop that takes about this much code
 
 

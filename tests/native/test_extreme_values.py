@@ -68,7 +68,7 @@ CASES = {
 WIDTH = 5  # pairs in one call of the kernel: enough for its SIMD loops
 
 # These cancel, in torch as well, so their error is relative to 1 and not to the result.
-CANCELLING = {"expm1", "tanh", "sigmoid", "gelu", "silu", "mish", "tanhshrink", "softmax", "log_softmax"}
+CANCELLING = {"expm1", "softsign", "tanh", "sigmoid", "gelu", "silu", "mish", "tanhshrink", "softmax", "log_softmax"}
 # Which of two tied zeros wins, and the sign of a sum of zeros, vary within torch. A power of zero is +0.
 UNSIGNED = {"relu", "relu6", "clamp", "clamp_min", "clamp_max", "amax", "amin", "max", "min", "maximum", "minimum",
             "lerp", "cumsum", "einsum", "pow"}  # fmt: skip

@@ -93,7 +93,7 @@ ELEMENTWISE_RULES: dict[str, Callable[..., Operand]] = {
     "rsub": lambda a, other, alpha=1: other - a * alpha,
     "mul": lambda a, other: a * other,
     "div": _divide,
-    "rdiv": lambda a, b: apply("surrogate", 1 / a * b, b / a),  # torch multiplies by the reciprocal
+    "rdiv": lambda a, b: 1 / a * b,  # torch multiplies by the reciprocal
     "positive": lambda x: x,
     "pow": _power,
     "rpow": lambda a, b: b**a,
