@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from .._ode import transition
-from .._ode.controller import Progress, Status, output_limit
+from .._ode.controller import Progress, SolveStatus, output_limit
 from .._ode.steps import Step
 from .._ode.task import Outcome
 from .engine import TorchEngine
@@ -42,12 +42,12 @@ class _Loop(TorchEngine):
     def _outcome(self, report: NDArray[np.float64], ends: Tensor, peaks: Tensor) -> Outcome:
         with self.recording():
             ys = place_outputs(self.stepper, self._outputs, self._places)
-        return Outcome(ys, report, ends, peaks, bool((Progress._make(report.T).status == Status.DONE).all()))
+        return Outcome(ys, report, ends, peaks, bool((Progress._make(report.T).status == SolveStatus.DONE).all()))
 
 
 class _SingleLoop(_Loop):
     def run(self) -> Outcome:
-        while self.at.status == float(Status.RUNNING):
+        while self.at.status == float(SolveStatus.RUNNING):
             transition.advance(self)
         transition.finish(self, self.running)
         peaks = self.vp.tensor(self.scales.peak)
@@ -72,7 +72,7 @@ class _EnsembleLoop(_Loop):
         ended = []
         while len(self.members):
             transition.advance(self)
-            if (over := self.at.status != Status.RUNNING).any():
+            if (over := self.at.status != SolveStatus.RUNNING).any():
                 index = self.stepper.index(np.flatnonzero(over))
                 scalars = (rows_of(record, over) for record in (self.at, self.shadow))
                 ended.append((self.members[over], self.y[index], *scalars, rows_of(self.scales, index)))
@@ -88,7 +88,7 @@ class _EnsembleLoop(_Loop):
         return self._outcome(np.stack(self.at, axis=1), torch.cat(ends)[index], self.scales.peak)
 
     def _commit(self, accepted: PerMember, tried: Round, start: StepStart, step: Step) -> None:
-        ended = self.at.status != Status.RUNNING
+        ended = self.at.status != SolveStatus.RUNNING
         owners, columns = self._due(accepted)
         done = tried._replace(owners=owners, columns=columns, running=np.flatnonzero(~ended) if ended.any() else None)
         if not accepted.all():

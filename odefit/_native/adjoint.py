@@ -12,11 +12,11 @@ from .._ode.steps import dense_coefficients, take_step
 from .._ode.task import named
 from .kernel import Compiled
 from .sweep import Sweep
-from .system import Variant
+from .system import KernelVariant
 
 
 class _DerivativeSweep(Sweep):
-    def __init__(self, graph: Graph, variant: Variant, needs: Sequence[bool]) -> None:
+    def __init__(self, graph: Graph, variant: KernelVariant, needs: Sequence[bool]) -> None:
         """`needs` follows `Task.tensors`."""
         self.needs = wanted = named(needs)
         super().__init__(graph, variant, wanted.inputs)

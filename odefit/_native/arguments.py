@@ -39,7 +39,7 @@ def array_names(inputs: int) -> list[str]:
     return ["ys", "report", "ends", "peaks", *constants, *tensors, *(f"d_{name}" for name in tensors)]
 
 
-class Arguments:
+class KernelArguments:
     def __init__(self, task: Task, needs: Sequence[bool], job_size: int) -> None:
         """`needs` follows `Task.tensors`, and `job_size` is the number of members in a job."""
         atol, members, n, shapes = task.tolerances.atol, task.members or 1, task.size, dict(task.schedule.shapes)

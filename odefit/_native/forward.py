@@ -9,7 +9,7 @@ from .._ir import graph as g
 from .._ir.derivatives import vjp
 from .._ir.graph import F64, Node
 from .._ode import controller, gradient_control, steps, transition
-from .._ode.controller import Limits, Progress, Status
+from .._ode.controller import Limits, Progress, SolveStatus
 from .._ode.gradient_control import Perturbation, Shadow
 from .._ode.model import Graph
 from .._ode.namespaces import Vector
@@ -17,7 +17,7 @@ from .._ode.steps import Trial
 from .._ode.tolerances import Accuracy, Scales
 from .kernel import Compiled
 from .sweep import Sweep
-from .system import GraphSystem, Variant
+from .system import GraphSystem, KernelVariant
 
 
 class _NodeOps:
@@ -35,7 +35,7 @@ class _NodeOps:
 class ForwardSweep(Sweep):
     """The native `transition.Engine`. The state of the loop is the kernel's variables."""
 
-    def __init__(self, graph: Graph, variant: Variant) -> None:
+    def __init__(self, graph: Graph, variant: KernelVariant) -> None:
         super().__init__(graph, variant, [True] * len(variant.batched))
         k = self.k
         ops: Any = _NodeOps(self.dtype)
@@ -52,7 +52,7 @@ class ForwardSweep(Sweep):
         self.shadow = Shadow._make(k.variable() for _ in Shadow._fields)
         self.scales = Scales._make(self.vector() for _ in Scales._fields)
         self.perturbation = Perturbation._make(self.vector() for _ in Perturbation._fields)
-        self.running = g.eq(self.at.status, Status.RUNNING)
+        self.running = g.eq(self.at.status, SolveStatus.RUNNING)
         self.breakpoint, self.horizon, self.last_segment, self._next_output = (k.variable() for _ in range(4))
         self._end, self._dydt = self.vector(), self.vector()  # of the last accepted step
         self._effects, self._offsets = self.like([self.inputs[0]] * 2)
@@ -94,7 +94,9 @@ class ForwardSweep(Sweep):
                 **dict(zip((*self.at, *self.shadow), (*Progress(), *Shadow()), strict=True)),
                 **dict.fromkeys((*self.scales, *self.perturbation, self._effects, self._gain), 0.0),
                 **({self.scales.floor: tiny, self.scales.guess: atol} if self.automatic else {self.scales.floor: atol}),
-                self.at.status: g.where(self.record.member < self.k.setting("stop"), Status.RUNNING, Status.DONE),
+                self.at.status: g.where(
+                    self.record.member < self.k.setting("stop"), SolveStatus.RUNNING, SolveStatus.DONE
+                ),
                 self._end: self.read("y0", 0, self.y),
                 self.last_segment: last_segment,
                 self.horizon: self.read("breakpoints", last_segment + 1),

@@ -7,7 +7,7 @@ from .._ode.task import Task
 from .adjoint import AdjointSweep, TangentSweep
 from .forward import ForwardSweep
 from .kernel import Compiled
-from .system import Variant
+from .system import KernelVariant
 
 LANES = 8
 _MAX_LANE_ELEMENTS = 8192  # beyond this, the lanes' copies of the data no longer fit in the processor's cache
@@ -17,7 +17,7 @@ _MIN_LANE_MEMBERS = 3
 class Program:
     """The kernels of one graph and variant."""
 
-    def __init__(self, graph: Graph, variant: Variant) -> None:
+    def __init__(self, graph: Graph, variant: KernelVariant) -> None:
         self.graph, self.variant = graph, variant
         n, work = graph.y.size, graph.work
         factoring = n * work + n**3 if variant.method.implicit else 0
@@ -39,7 +39,7 @@ def program_for(task: Task) -> Program:
     elements = graph.elements + (task.size**2 if task.method.implicit else 0)
     lanes = LANES if (task.members or 1) >= _MIN_LANE_MEMBERS and elements <= _MAX_LANE_ELEMENTS else 1
     optional = (x is not None for x in (schedule.impulses, schedule.infusions, schedule.piecewise))
-    variant = Variant(task.method, lanes, task.model.batched, task.tolerances.automatic, *optional)
+    variant = KernelVariant(task.method, lanes, task.model.batched, task.tolerances.automatic, *optional)
     if variant not in graph.compiled:
         graph.compiled[variant] = Program(graph, variant)
     program: Program = graph.compiled[variant]

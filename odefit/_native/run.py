@@ -15,10 +15,10 @@ import torch
 from torch import Tensor
 
 from .._checkpoints import Checkpoints
-from .._ode.controller import Progress, Status
+from .._ode.controller import Progress, SolveStatus
 from .._ode.task import POSITION, STORAGE_BYTES, Outcome, Task
 from .adjoint import AdjointSweep, TangentSweep
-from .arguments import CONSTANT_ARRAYS, Arguments
+from .arguments import CONSTANT_ARRAYS, KernelArguments
 from .kernel import Compiled
 from .memory import Records, Workspace
 from .program import program_for
@@ -30,7 +30,7 @@ _JOB_WORK = 4e4  # in one step of all of a job's members, at the least
 _MOST_JOBS = 64
 _COLUMNS, _OUTPUTS = len(Progress._fields), Progress._fields.index("outputs")
 _TIMES = POSITION.origin, POSITION.breakpoints, POSITION.outputs
-_DONE, _STIFF = float(Status.DONE), float(Status.STIFF)
+_DONE, _STIFF = float(SolveStatus.DONE), float(SolveStatus.STIFF)
 _ZEROS = {torch.float32: array("f", [0.0]), torch.float64: array("d", [0.0])}
 
 
@@ -48,7 +48,7 @@ class _Setup:
         self.program = program = program_for(task)
         lanes, record_bytes, members = program.variant.lanes, program.forward.record_bytes, task.members or 1
         blocks = max(math.ceil(_JOB_WORK / program.step_work), math.ceil(members / lanes / _MOST_JOBS))
-        self.arguments = Arguments(task, needs, blocks * lanes)
+        self.arguments = KernelArguments(task, needs, blocks * lanes)
         jobs, checkpoints = len(self.arguments.jobs), task.checkpoints
         self.output_shape, self.batched, self.state_size = task.output_shape, task.batched, task.size
         self.room = STORAGE_BYTES // jobs if checkpoints is None else checkpoints * record_bytes  # for each job

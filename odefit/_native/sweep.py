@@ -8,7 +8,7 @@ from .._ir.graph import F64, Node, Operand
 from .._ode.model import Graph
 from .arguments import SETTINGS, array_names
 from .kernel import Kernel
-from .system import GraphSystem, HoistedRhs, Interval, Variant
+from .system import GraphSystem, HoistedRhs, Interval, KernelVariant
 
 
 class StepRecord(NamedTuple):
@@ -27,7 +27,7 @@ class StepRecord(NamedTuple):
 
 
 class Sweep:
-    def __init__(self, graph: Graph, variant: Variant, needs: Sequence[bool]) -> None:
+    def __init__(self, graph: Graph, variant: KernelVariant, needs: Sequence[bool]) -> None:
         """`needs` says which of the model's inputs are active."""
         self.graph, self.variant, self.method = graph, variant, variant.method
         self.model = model = HoistedRhs(graph, needs)

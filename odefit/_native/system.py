@@ -13,7 +13,7 @@ from .._ode.steps import Linearisation, mean_slope
 from .._ode.tableaus import Method
 
 
-class Variant(NamedTuple):
+class KernelVariant(NamedTuple):
     """What a kernel is specialised to, apart from the graph."""
 
     method: Method

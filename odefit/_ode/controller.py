@@ -27,7 +27,7 @@ _MAX_STIFFNESS = 5.0  # that one step adds to the mean, so that one wild estimat
 _CHATTER_MOVE, _CHATTER_DECAY, _MAX_CHATTER = 100.0, 0.97, 22.0
 
 
-class Status(IntEnum):
+class SolveStatus(IntEnum):
     RUNNING = 0
     DONE = 1
     NOT_FINITE = 2
@@ -100,10 +100,10 @@ def next_time(xp: ScalarOps, method: Method, limits: Limits, at: Progress, break
 
 def output_limit(xp: ScalarOps, at: Progress) -> Scalar:
     """Outputs before this time are due. One at a breakpoint waits for the step that starts there, after any dose."""
-    return xp.where(is_at(at, Status.DONE), float("inf"), at.time)
+    return xp.where(is_at(at, SolveStatus.DONE), float("inf"), at.time)
 
 
-def is_at(at: Progress, status: Status) -> Scalar:
+def is_at(at: Progress, status: SolveStatus) -> Scalar:
     return abs(at.status - float(status)) < 0.5
 
 
@@ -140,8 +140,8 @@ def accept_or_reject(
         after = _with_stiffness(xp, method, limits, at, after, trial, accepted, landed)
         status = _status(xp, limits, after, trial)
     else:
-        status = xp.where(finite, float(Status.RUNNING), float(Status.NOT_FINITE))
-    return accepted, after._replace(status=xp.where(landed & trial.last, float(Status.DONE), status))
+        status = xp.where(finite, float(SolveStatus.RUNNING), float(SolveStatus.NOT_FINITE))
+    return accepted, after._replace(status=xp.where(landed & trial.last, float(SolveStatus.DONE), status))
 
 
 def _with_next_size(
@@ -199,8 +199,8 @@ def _status(xp: ScalarOps, limits: Limits, at: Progress, trial: Estimates) -> Sc
     stiff = ((at.stiffness > limits.stiff_level) | (at.chatter > _MAX_CHATTER)) & (
         (saved > limits.stiff_steps) | runs_out
     )
-    status = xp.where(spent >= limits.max_steps, float(Status.MAX_STEPS), float(Status.RUNNING))
-    status = xp.where(stiff, float(Status.STIFF), status)
+    status = xp.where(spent >= limits.max_steps, float(SolveStatus.MAX_STEPS), float(SolveStatus.RUNNING))
+    status = xp.where(stiff, float(SolveStatus.STIFF), status)
     too_small = at.step_size <= _TIME_RESOLUTION * at.time + 1e-300
-    cause = xp.where(at.not_finite >= 1, float(Status.NOT_FINITE), float(Status.STEP_UNDERFLOW))
+    cause = xp.where(at.not_finite >= 1, float(SolveStatus.NOT_FINITE), float(SolveStatus.STEP_UNDERFLOW))
     return xp.where(too_small | (at.not_finite >= _MAX_NOT_FINITE), cause, status)

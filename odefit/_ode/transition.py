@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 from . import controller, gradient_control, tolerances
-from .controller import Estimates, Limits, Progress, Status
+from .controller import Estimates, Limits, Progress, SolveStatus
 from .gradient_control import Norms, Perturbation, Shadow
 from .namespaces import Scalar, ScalarOps, Vector, VectorOps, is_finite
 from .steps import Trial
@@ -131,8 +131,8 @@ def finish(engine: Engine, members: Scalar) -> None:
         vp.rms(scales.regrowth / tolerances.MAX_REGROWTH),
     )
     unchecked = xp.where(gradient_control.is_active(engine.shadow), 0.0, 1.0)
-    doubtful = controller.is_at(at, Status.DONE) & ((guess_error > 1) | (regrowth > 1) | (unchecked > 0))
-    status = xp.where(doubtful, float(Status.INACCURATE), at.status)
+    doubtful = controller.is_at(at, SolveStatus.DONE) & ((guess_error > 1) | (regrowth > 1) | (unchecked > 0))
+    status = xp.where(doubtful, float(SolveStatus.INACCURATE), at.status)
     found = at._replace(status=status, guess_error=guess_error, regrowth=regrowth, gradient_unchecked=unchecked)
     engine.update(members, at=found)
 

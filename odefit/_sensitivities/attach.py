@@ -39,7 +39,7 @@ def attach(run: Derivatives, ys: Tensor, tensors: Sequence[Tensor | None]) -> Te
 
 def is_compiled_solve(node: Any) -> bool:
     """Whether a node of autograd's graph is a solve whose tangents are right whatever `f` holds, and need no check."""
-    return getattr(node, "_forward_cls", None) is _Solve and isinstance(node.run, NativeRun)
+    return isinstance(getattr(node, "run", None), NativeRun) and node.name() == f"{_Solve.__name__}Backward"
 
 
 def push_forward(node: Any, tangents: Sequence[Tensor | None]) -> Tensor:

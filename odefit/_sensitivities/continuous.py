@@ -20,7 +20,7 @@ from .._eager.run import EagerRun
 from .._eager.stepper import Indices, Stepper, StepPlan
 from .._eager.system import moved
 from .._errors import SolveError
-from .._ode.controller import Status
+from .._ode.controller import SolveStatus
 from .._ode.model import USE_BACKPROP, changed
 from .._ode.task import FIRST_INPUT, POSITION, Outcome, Run, Task
 from .._ode.tolerances import Tolerances
@@ -172,7 +172,7 @@ class AdjointSolve:
         return allowed.reciprocal()
 
     def _check(self, outcome: Outcome) -> None:
-        bad = ~np.isin(outcome.progress.status, (Status.DONE, Status.INACCURATE))
+        bad = ~np.isin(outcome.progress.status, (SolveStatus.DONE, SolveStatus.INACCURATE))
         if self._backsolve:
             _, y, drift = backsolved(outcome.ends, self._task.size)
             drift = torch.maximum(drift, drift_of(y, self._first_state(), self._drift_weight()))
@@ -183,7 +183,7 @@ class AdjointSolve:
         member = int(bad.argmax())
         whose = f" of member {member}" if self._task.members else ""
         if not self._backsolve:
-            reason = Status(int(outcome.progress.status[member])).name.lower()
+            reason = SolveStatus(int(outcome.progress.status[member])).name.lower()
             raise SolveError(
                 f'The adjoint equation{whose} could not be solved ({reason}). Use sensitivity="adjoint".', reason
             )

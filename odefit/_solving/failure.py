@@ -9,7 +9,7 @@ import torch
 from .._eager.stepper import Stepper, StepPlan
 from .._eager.system import difference_scale, moved
 from .._errors import SolveError
-from .._ode.controller import Progress, Status
+from .._ode.controller import Progress, SolveStatus
 from .._ode.gradient_control import pattern
 from .._ode.task import Outcome, Task
 from .accuracy import MAX_STIFF_COMPONENTS
@@ -55,7 +55,7 @@ def _last_point(task: Task, outcome: Outcome, member: int, at: Progress) -> _Las
         after = system(t + _JUST_AFTER * _horizon(task) * times.direction.item(), y)
         scale = torch.finfo(y.dtype).eps ** 0.5 * difference_scale(y)
         change, growths = moved(torch.from_numpy(pattern(task.size)), y), []
-        for _ in range(_POWER_ITERATIONS if at.status == Status.MAX_STEPS else 0):
+        for _ in range(_POWER_ITERATIONS if at.status == SolveStatus.MAX_STEPS else 0):
             change = (system(t, y + scale * change) - dydt) / scale
             growths.append(change.abs().max())
             change = change / growths[-1]
@@ -68,12 +68,12 @@ def _last_point(task: Task, outcome: Outcome, member: int, at: Progress) -> _Las
 
 
 def _diagnose(task: Task, at: Progress, point: _LastPoint, when: str) -> tuple[str, str]:
-    if at.status == Status.MAX_STEPS:
+    if at.status == SolveStatus.MAX_STEPS:
         text = f"The solve used up its max_steps={task.limits.max_steps:.0f} steps at {when}. "
         return "max_steps", text + _why_so_many_steps(task, at, point)
     if text := _blow_up(task, at, point, when):
         return "blow_up", text
-    if at.status == Status.NOT_FINITE:
+    if at.status == SolveStatus.NOT_FINITE:
         return "not_finite", _not_finite(task, at, point, when)
     fastest = int(np.nan_to_num(np.abs(point.dydt)).argmax())
     return "step_underflow", (

@@ -12,7 +12,7 @@ from .._eager.run import EagerRun
 from .._errors import warn
 from .._native.run import NativeRun
 from .._ode import tolerances
-from .._ode.controller import Progress, Status
+from .._ode.controller import Progress, SolveStatus
 from .._ode.tableaus import RODAS5P
 from .._ode.task import COUNTS, Outcome, Run, Task
 from .._sensitivities.strategies import SENSITIVITIES
@@ -48,13 +48,13 @@ def run(task: Task, plan: Plan) -> tuple[Outcome, str]:
         result = _improve_guesses(task, plan, result)
         result = _follow_regrowth(task, plan, result)
     outcome, at = result.outcome, result.outcome.progress
-    at.status[at.status == Status.INACCURATE] = Status.DONE
-    if (at.gradient_unchecked[at.status == Status.DONE] > 0).any():
+    at.status[at.status == SolveStatus.INACCURATE] = SolveStatus.DONE
+    if (at.gradient_unchecked[at.status == SolveStatus.DONE] > 0).any():
         warn(
             "The gradient's error could not be controlled to the end of this solve, because f jumps or is NaN right "
             "beside the solution. Smooth or clamp f there, or check the gradient with a small max_dt."
         )
-    return outcome._replace(complete=bool((at.status == Status.DONE).all())), result.method_name(task)
+    return outcome._replace(complete=bool((at.status == SolveStatus.DONE).all())), result.method_name(task)
 
 
 def _run_once(task: Task, plan: Plan) -> Outcome:
@@ -66,14 +66,14 @@ def _run_once(task: Task, plan: Plan) -> Outcome:
     if not (task.differentiated or (task.model.opaque and torch.is_grad_enabled())):
         return engine.forward(keep=False)
     outcome = sensitivity.solve(engine)
-    superseded = not outcome.complete and (outcome.progress.status == Status.STIFF).all()
+    superseded = not outcome.complete and (outcome.progress.status == SolveStatus.STIFF).all()
     if superseded or not (task.differentiated or task.needs_gradient):
         return outcome
     return sensitivity.differentiable(engine, outcome)
 
 
 def _finished(at: Progress) -> Members:
-    return np.isin(at.status, (Status.DONE, Status.INACCURATE))
+    return np.isin(at.status, (SolveStatus.DONE, SolveStatus.INACCURATE))
 
 
 def _select(task: Task, members: Members) -> Task:
@@ -91,18 +91,18 @@ def _merged(first: Outcome, members: Members, second: Outcome) -> Outcome:
         torch.as_tensor(old, device=device).index_copy(0, index, torch.as_tensor(new, device=device))
         for old, new in ((first.ys, second.ys), (first.ends, second.ends), (first.peaks, second.peaks))
     )
-    return Outcome(ys, report, ends, peaks, bool((Progress._make(report.T).status == Status.DONE).all()))
+    return Outcome(ys, report, ends, peaks, bool((Progress._make(report.T).status == SolveStatus.DONE).all()))
 
 
 def _switch_method(task: Task, plan: Plan, outcome: Outcome) -> Result:
     """Starting again wastes few steps, since stiffness shows early, and leaves one method in each gradient."""
-    stiff = outcome.progress.status == Status.STIFF
+    stiff = outcome.progress.status == SolveStatus.STIFF
     if not stiff.any():
         return Result(outcome)
     task = replace(task, limits=task.limits._replace(stiff_steps=math.inf))
     outcome = _merged(outcome, stiff, _run_once(_select(replace(task, method=RODAS5P), stiff), plan))
     # The stiff method's stages can leave f's domain where the explicit method's do not, and a jump of f can hold it up.
-    back = stiff & np.isin(outcome.progress.status, (Status.NOT_FINITE, Status.MAX_STEPS))
+    back = stiff & np.isin(outcome.progress.status, (SolveStatus.NOT_FINITE, SolveStatus.MAX_STEPS))
     if back.any():
         explicit = _run_once(_select(task, back), plan)
         if _finished(explicit.progress).any():
@@ -147,7 +147,7 @@ def _follow_regrowth(task: Task, plan: Plan, result: Result) -> Result:
     at, given = result.outcome.progress, not task.tolerances.automatic
     # A failure may come from the noise that a guess allowed.
     suspect = (at.regrowth > 1) | (at.guess_error > np.where(_finished(at), 1, 0))
-    members = suspect & (_finished(at) if given else at.status != Status.MAX_STEPS)
+    members = suspect & (_finished(at) if given else at.status != SolveStatus.MAX_STEPS)
     if not members.any():
         return result
     changes = {"atol": np.zeros((1, 1)), "automatic": True, "relative": True}

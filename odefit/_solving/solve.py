@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .._errors import SolveError, warn
 from .._inputs import Batched, Dose
-from .._ode.controller import Progress, Status
+from .._ode.controller import Progress, SolveStatus
 from .._ode.task import COUNTS, Task
 from .._sensitivities.attach import without_autocast
 from .._torch_internals import in_forward_ad, in_func_transform, may_autocast
@@ -148,7 +148,7 @@ def _solve(arguments: Arguments, timing: Timing, settings: Mapping[str, Any]) ->
     members, (outcome, method) = task.members, retries.run(task, plan)
     ys, error, ok = outcome.ys, None, [True] * (members or 1)
     if not outcome.complete:
-        ok = (outcome.progress.status == Status.DONE).tolist()
+        ok = (outcome.progress.status == SolveStatus.DONE).tolist()
         error = explain(task, outcome, ok.index(False))
         error, ys = _about_members(error, ok) if members else error, _with_start(task, grid, outcome.progress, ys)
     if prepared.may_miss_jumps and ys.requires_grad and (error is None or not entry.options.raises):

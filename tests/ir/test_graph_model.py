@@ -10,7 +10,7 @@ from odefit._eager.graph_model import GraphModel
 from odefit._ir import graph as g
 from odefit._ir.graph import F64
 from odefit._ode.model import Graph
-from odefit._solving.running import Plan, run
+from odefit._solving.retries import Plan, run
 from tests.problems import close, double, each_engine, gradient, leaf
 
 TS = double([0, 0.4, 1])

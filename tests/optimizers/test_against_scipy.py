@@ -36,7 +36,14 @@ def test_needs_no_more_evaluations_than_scipy(optimizer):
 def test_lm_finds_the_parameters_that_minpack_does(name):
     problem = CLASSICS[name]
     tight = {"xtol": 1e-14, "ftol": 1e-14, "gtol": 1e-14}
-    expected = least_squares(lambda x: problem.residuals(torch.tensor(x)).numpy(), problem.start, method="lm", **tight)
+    # With differences in place of the Jacobian, SciPy 1.13 leaves one of Watson's parameters at zero.
+    expected = least_squares(
+        lambda x: problem.residuals(torch.tensor(x)).numpy(),
+        problem.start,
+        lambda x: torch.autograd.functional.jacobian(problem.residuals, torch.tensor(x)).numpy(),
+        method="lm",
+        **tight,
+    )
     result = odefit.fit(lambda x: odefit.Residuals(problem.residuals(x)), problem.start, "lm")
     np.testing.assert_allclose(result.params, expected.x, rtol=1e-4)
 
