@@ -10,14 +10,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ._compat.state import PackedField
+from ._compat.state import Array, PackedRhs
 from ._compat.steps import plan_steps
 from ._errors import SolveError, warn
 from ._solving.solve import outside_torch_compile, solve_with
 
 __all__ = ["odeint", "odeint_adjoint"]
 
-_RTOL, _ATOL = 1e-7, 1e-9
+_RTOL, _ATOL = 1e-7, 1e-9  # torchdiffeq's defaults
 _CALLBACKS = [f"callback_{event}{way}" for event in ("step", "accept_step", "reject_step") for way in ("", "_adjoint")]
 
 
@@ -27,21 +27,22 @@ def odeint(
     t: Tensor,
     *,
     rtol: Any = _RTOL,
-    atol: Any = _ATOL,
+    atol: Any = None,
     method: str | None = None,
     options: Mapping[str, Any] | None = None,
     event_fn: None = None,
     sensitivity: str = "auto",
     engine: str = "auto",
 ) -> Any:
-    """Solve dy/dt = func(t, y) from y(t[0]) = y0, with the arguments and defaults of `torchdiffeq.odeint`.
+    """Solve dy/dt = func(t, y) from y(t[0]) = y0, with the arguments of `torchdiffeq.odeint`.
 
     Args:
         func: Returns dy/dt in the form of `y0`. It may be traced once and compiled, so it cannot count its own calls.
         y0: A real or complex tensor, or a tuple of them.
         t: The output times, of shape `(times,)`, ascending or descending.
         rtol: The relative tolerance. Of several, for components or the parts of a tuple, the tightest holds for all.
-        atol: The absolute tolerance: a number, or one for each component or each part of a tuple.
+        atol: The absolute tolerance: a number, or one for each component or each part of a tuple. By default
+            it follows the size of each component, as in `odefit.solve`, where torchdiffeq's is 1e-9 in any units.
         method: `"dopri5"` (the default), `"bosh3"` or `"adaptive_heun"`; on a fixed grid `"euler"`, `"midpoint"`,
             `"heun2"`, `"heun3"` or `"rk4"` (the 3/8 rule); or odefit's own `"tsit5"`, `"stiff"` or `"auto"`.
         options: For an adaptive method `first_step`, `max_step`, `max_num_steps`, `jump_t`, `step_t` and `dtype`. For a
@@ -61,7 +62,7 @@ def odeint(
         >>> odeint(lambda t, y: -y, torch.ones(3), torch.tensor([0.0, 1.0])).shape
         torch.Size([2, 3])
     """
-    tolerances = {"rtol": rtol}, {"atol": atol}
+    tolerances = {"rtol": rtol}, {} if atol is None else {"atol": atol}
     return _integrate(func, y0, t, *tolerances, method, options, event_fn, sensitivity, None, engine)
 
 
@@ -71,7 +72,7 @@ def odeint_adjoint(
     t: Tensor,
     *,
     rtol: Any = _RTOL,
-    atol: Any = _ATOL,
+    atol: Any = None,
     method: str | None = None,
     options: Mapping[str, Any] | None = None,
     event_fn: None = None,
@@ -90,7 +91,7 @@ def odeint_adjoint(
 
     Args:
         adjoint_rtol: Where it is tighter than `rtol`, the solve uses it.
-        adjoint_atol: Likewise for `atol`.
+        adjoint_atol: Likewise for `atol`, which is then 1e-9 unless it is given.
         adjoint_method: Has no effect, and a warning says so if it differs from `method`.
         adjoint_options: Likewise; `{"norm": "seminorm"}` passes in silence.
         adjoint_params: Never needed. Gradients reach every tensor that `func` uses, listed or not.
@@ -117,7 +118,9 @@ def odeint_adjoint(
     if idle:
         warn(f"The gradient retraces the forward steps, with no solve of its own, so remove {' and '.join(idle)}.")
     rtols = {"rtol": rtol} | ({} if adjoint_rtol is None else {"adjoint_rtol": adjoint_rtol})
-    atols = {"atol": atol} | ({} if adjoint_atol is None else {"adjoint_atol": adjoint_atol})
+    atols = {} if atol is None else {"atol": atol}
+    if adjoint_atol is not None:
+        atols = {"atol": _ATOL} | atols | {"adjoint_atol": adjoint_atol}
     return _integrate(func, y0, t, rtols, atols, method, options, event_fn, "adjoint", checkpoints, engine)
 
 
@@ -136,15 +139,15 @@ def _integrate(
         raise (ValueError if isinstance(t, Tensor) else TypeError)(
             f"t must be a vector of times, such as torch.tensor([0.0, 1.0]), got {found}."
         )
-    field = PackedField(func, y0)
-    steps = plan_steps("dopri5" if method is None else method, options, field, field.y0, t)
-    if field.is_complex and engine == "auto":
+    rhs = PackedRhs(func, y0)
+    steps = plan_steps("dopri5" if method is None else method, options, rhs, rhs.y0, t)
+    if rhs.is_complex and engine == "auto":
         engine = "torch"  # there is nothing that the user could rewrite to have it compiled
     # The name only says whether the stiff method may take over: some of the tableaus here have none in solve.
-    name, (rtol, atol) = "auto" if method == "auto" else "dopri5", _tightest(field, rtols, atols)
+    name, (rtol, atol) = "auto" if method == "auto" else "dopri5", _tightest(rhs, rtols, atols)
     try:
         solution = solve_with(
-            field, field.y0, t, None, None, steps.breakpoints, (), method=name, rtol=rtol, atol=atol, dt=steps.dt,
+            rhs, rhs.y0, t, None, None, steps.breakpoints, (), method=name, rtol=rtol, atol=atol, dt=steps.dt,
             max_dt=steps.max_dt, max_steps=steps.max_steps, sensitivity=sensitivity, checkpoints=checkpoints,
             engine=engine, on_failure="raise", tableau=steps.method, exact_grid=not steps.method.adaptive,
         )  # fmt: skip
@@ -153,7 +156,7 @@ def _integrate(
             raise
         hint = "Here max_steps is options['max_num_steps'] times the number of intervals in t."
         raise SolveError(f"{error} {hint}", error.reason, error.time) from None
-    return field.unpack(solution.ys)
+    return rhs.unpack(solution.ys)
 
 
 def _refuse_hooks(func: Any, event_fn: Any) -> None:
@@ -169,14 +172,16 @@ def _refuse_hooks(func: Any, event_fn: Any) -> None:
             )
 
 
-def _tightest(field: PackedField, rtols: Mapping[str, Any], atols: Mapping[str, Any]) -> tuple[float, Any]:
-    rtol = min(float(field.tolerance(name, value).min(initial=1.0)) for name, value in rtols.items())
-    atol = np.min(np.broadcast_arrays(*(field.tolerance(name, value) for name, value in atols.items())), axis=0)
+def _tightest(rhs: PackedRhs, rtols: Mapping[str, Any], atols: Mapping[str, Any]) -> tuple[float, Array | float | None]:
+    rtol = min(float(rhs.tolerance(name, value).min(initial=1.0)) for name, value in rtols.items())
     # solve warns of an rtol that the dtype cannot reach, which is no news if the user did not choose it.
-    floor = 4 * torch.finfo(field.y0.dtype).eps
+    floor = 4 * torch.finfo(rhs.y0.dtype).eps
     chosen = _least(list(rtols.values()))
     if chosen == _RTOL or chosen >= floor:
         rtol = max(rtol, floor)
+    if not atols:
+        return rtol, None
+    atol = np.min(np.broadcast_arrays(*(rhs.tolerance(name, value) for name, value in atols.items())), axis=0)
     return rtol, atol if atol.ndim else float(atol)
 
 

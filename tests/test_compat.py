@@ -390,3 +390,10 @@ class Observed(Forced):
 def test_the_rest_is_refused_by_name(arguments, error, named):
     with pytest.raises(error, match=named):
         odeint_adjoint(**{"func": Forced(), "y0": double([1.0, 2.0]), "t": double([0.0, 1.0])} | arguments)
+
+
+@pytest.mark.parametrize("solver", [odeint, odeint_adjoint])
+def test_the_default_atol_suits_any_units_and_a_given_one_is_kept(solver):
+    arguments = (lambda t, y: -1e12 * y * y, double([1e-12]), double([0.0, 50.0]))
+    close(solver(*arguments)[-1] * 1e12, [1 / 51], rtol=1e-5)
+    assert abs(solver(*arguments, atol=1e-13)[-1] * 51e12 - 1) > 1e-5

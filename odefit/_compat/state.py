@@ -14,8 +14,8 @@ from .._inputs import to_tensor
 Array = NDArray[np.float64]
 
 
-class PackedField:
-    """`func` as a field on one real tensor, which starts at `y0`."""
+class PackedRhs:
+    """`func` as a right-hand side on one real tensor, which starts at `y0`."""
 
     def __init__(self, func: Callable[..., Any], y0: Any) -> None:
         if not callable(func):

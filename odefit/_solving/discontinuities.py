@@ -19,7 +19,7 @@ from .probing import Prober, for_each_member
 from .time_grid import EPS64, Array, TimeGrid, Times, join
 
 _CPU = torch.device("cpu")
-# How far past a switch f is recorded again, in units of the rounding error of time.
+# How far past a switch f is traced again, in units of the rounding error of time.
 _PAST_SWITCH = 16
 # How far time may move an activation function's operand in one step: about the width of a sigmoid's transition.
 STEP_TRAVEL = 8.0
