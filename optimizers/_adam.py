@@ -8,12 +8,12 @@ import torch
 
 from ._first_order import LearningRate, back_off, check_rate, rate_at
 from ._objective import Objective, Point
-from ._optimizer import State, Stepper, check_positive
+from ._optimizer import Optimizer, State, check_positive
 from ._vectors import largest
 
 
 @dataclass(frozen=True)
-class Adam(Stepper):
+class Adam(Optimizer):
     """Adam (Kingma and Ba, 2015). It has no test of convergence, and runs the iterations or epochs asked of it.
 
     A step that leaves the bounds is projected onto them. One that fails is shortened until it does not.
@@ -50,10 +50,10 @@ class Adam(Stepper):
     def name(self) -> str:
         return "adam"
 
-    def _init(self, objective: Objective, point: Point) -> State:
+    def init(self, objective: Objective, point: Point) -> State:
         return {"count": 0, "mean": torch.zeros_like(point.x), "root_mean_square": torch.zeros_like(point.x)}
 
-    def _step(self, objective: Objective, point: Point, state: State) -> tuple[Point, State]:
+    def step(self, objective: Objective, point: Point, state: State) -> tuple[Point, State]:
         count, (fast, slow) = state["count"] + 1, self.betas
         gradient = objective.project(point.x, point.gradient)
         if self.clip_norm is not None:

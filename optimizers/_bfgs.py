@@ -19,7 +19,7 @@ class BFGS(QuasiNewton):
     Args:
         initial_stepnorm: A cap on the Euclidean length of the first step. By default the first trial changes the
             parameters by a fraction of their size.
-        xtol: The relative size of a step to the minimum that counts as converged: 1e-8 in float64, 1e-5 in float32.
+        xtol: The relative size of a step to the minimum that counts as converged: 1e-7 in float64, 1e-5 in float32.
         max_iter: The most iterations.
 
     Example:
@@ -129,7 +129,7 @@ class LBFGS(QuasiNewton):
 
     def _learn(self, curvature: Curvature, step: Tensor, change: Tensor, product: float, expected: float) -> Curvature:
         # Each pair is scaled to a product of 1, which keeps every number near the square root of the loss's scale.
-        # Rounding bends a step off its ray, so the product is taken again.
+        # Rounding bends a step off its line, so the product is taken again.
         norm = step.dot(change).clamp_(min=0.1 * product).rsqrt_()
         count = min(curvature["steps"].shape[0] + 1, self.history)
         # The pairs are a window that slides along a longer store. No row is written twice, so old states stay valid.

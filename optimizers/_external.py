@@ -8,21 +8,21 @@ import math
 from abc import abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NoReturn, TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
+from ._convergence import probe_length
+from ._differences import difference
 from ._objective import Need, Objective, Point
-from ._optimizer import Finished, Optimizer, State, Status
-from ._poll import poll
-from ._survey import narrowest
-from ._trail import Trail, begin_trail, default_xtol, moved_to, scales
+from ._optimizer import Commit, Finished, Hints, Optimizer, State, Status
+from ._progress import DescentProgress, begin_progress, moved_to
+from ._quadratic import QuadraticModel
 from ._vectors import largest, read
-from ._verdict import examine
 
 Answer = TypeVar("Answer")
-MAX_RUNS = 20
+MAX_RUNS = 20  # a library that stops short this often does not suit the problem
 MAX_HESSIAN = 2_000  # a Hessian from differences takes this many evaluations an iteration
 
 
@@ -33,14 +33,14 @@ class Breakdown(Exception):
 class Oracle:
     """Answers one run of a minimiser, with the loss shifted to 0 and scaled to a slope near 1 at its start."""
 
-    def __init__(self, objective: Objective, state: State, need: Need, commit: Callable[[Point, State], None]) -> None:
+    def __init__(self, objective: Objective, state: State, need: Need, commit: Commit) -> None:
         self.objective, self.state, self.need, self.commit = objective, state, need, commit
         self.start: Tensor = state["start"]
         self.answers: list[tuple[float, Tensor | None]] = list(state["answers"][: state["answered"]])
         self.asked = self.iterations = self.since_iteration = 0
         self.lowest: tuple[Tensor, float, Tensor | None] = self.start, state["value"], state["gradient"]
         self.latest, self.in_user_code = self.lowest, False
-        self.reach = scales(state["trail"], self.start)[0]
+        self.typical = state["progress"]["scales"][0]
 
     def _call_back(self, function: Callable[..., Answer], *arguments: Any) -> Answer:
         self.in_user_code = True  # and it stays so if this raises
@@ -87,17 +87,20 @@ class Oracle:
 
     def hessian_product(self, x: Tensor, gradient: Tensor, vector: Tensor) -> Tensor:
         """A difference of gradients, since a solve has no second derivatives."""
-        size = float(largest(vector / (x.abs() + self.reach)))
+        size = float(largest(vector / (x.abs() + self.typical)))
         if size == 0:
             return torch.zeros_like(vector)
-        length = 0.1 * narrowest(self.objective) / size
-        for signed in (length, -length):
-            probe = x + signed * vector
+        length = 0.1 * probe_length(self.objective) / size
+
+        def gradient_at(probe: Tensor) -> Tensor | None:
+            if probe is x:
+                return gradient
             other = self._answer(probe)[1] if torch.equal(self.objective.clip(probe), probe) else None
-            if other is not None:
-                product: Tensor = (other / self.state["unit"] - gradient) / signed
-                return product
-        raise Breakdown
+            return None if other is None else other / self.state["unit"]
+
+        if (found := difference(gradient_at, x, length * vector, order=1)) is None:
+            raise Breakdown
+        return found[0] / length
 
     def hessian(self, x: Tensor, gradient: Tensor, convex: bool) -> Tensor:
         """The whole matrix. `convex` flips negative curvature, for methods that cannot take any."""
@@ -135,40 +138,41 @@ class External(Optimizer):
                 'Use optimizer="lbfgs".'
             )
 
-    def _init(self, objective: Objective, point: Point) -> State:
-        return self._begin(point, begin_trail(objective, point), runs=0)
+    def _xtol(self, objective: Objective) -> float:
+        """The libraries' own tests stop them sooner than ours."""
+        return min(100 * super()._xtol(objective), 1e-4)
 
-    def _begin(self, point: Point, trail: Trail, runs: int) -> State:
-        gradient = point.known_gradient
-        unit = abs(point.value) if gradient is None else read(largest(gradient * scales(trail, point.x)[0]))[0]
-        start = {"start": point.x, "value": point.value, "gradient": gradient, "unit": unit or 1.0}
-        return {**start, "trail": trail, "runs": runs, "answers": [], "answered": 0, "iterations": 0}
+    def _hints(self, state: State) -> Hints:
+        return Hints(state["progress"]["floors"][1])
 
-    def _run(
-        self, objective: Objective, point: Point, state: State, commit: Callable[[Point, State], None]
-    ) -> NoReturn:
-        complaint = ""
-        while state["runs"] < MAX_RUNS:
-            oracle = Oracle(objective, state, self._need, commit)
-            try:
-                self._minimize(oracle)
-            except Breakdown:
-                pass
-            except (RuntimeError, ValueError, ArithmeticError) as error:
-                # An error from the user's code, or from a bad option before any work, is theirs to see.
-                if oracle.in_user_code or not oracle.asked:
-                    raise
-                complaint = f" It last raised: {error}"
-            point = objective.best or point
-            trail = moved_to(state["trail"], point)
-            if self._need == "value":
-                point = poll(objective, point, trail)
-            else:
-                xtol = min(100 * default_xtol(objective), 1e-4)
-                restart = examine(objective, point, trail, xtol, settled=True)
-                point, trail = restart.point, restart.trail
-            state = self._begin(point, trail, state["runs"] + 1)
-            commit(point, state)
-        raise Finished(
-            Status.STALLED, f'{self.name} stopped short of a minimum {MAX_RUNS} times. Try "bfgs" or "lm".{complaint}'
-        )
+    def init(self, objective: Objective, point: Point) -> State:
+        return _begin_run(point, begin_progress(objective, point), runs=0)
+
+    def _restart(
+        self, objective: Objective, point: Point, state: State, model: QuadraticModel | None
+    ) -> tuple[Point, State]:
+        return point, _begin_run(point, moved_to(state["progress"], point), state["runs"] + 1)
+
+    def _run(self, objective: Objective, point: Point, state: State, commit: Commit) -> None:
+        oracle, complaint = Oracle(objective, state, self._need, commit), ""
+        try:
+            self._minimize(oracle)
+        except Breakdown:
+            pass
+        except (RuntimeError, ValueError, ArithmeticError) as error:
+            # An error from the user's code, or from a bad option before any work, is theirs to see.
+            if oracle.in_user_code or not oracle.asked:
+                raise
+            complaint = f" It last raised: {error}"
+        if state["runs"] >= MAX_RUNS:
+            advice = "a method that uses the gradient" if self._need == "value" else '"lbfgs"'
+            raise Finished(
+                Status.STALLED, f"{self.name} stopped short of a minimum {MAX_RUNS} times. Try {advice}.{complaint}"
+            )
+
+
+def _begin_run(point: Point, progress: DescentProgress, runs: int) -> State:
+    gradient = point.known_gradient
+    unit = abs(point.value) if gradient is None else read(largest(gradient * progress["scales"][0]))[0]
+    start = {"start": point.x, "value": point.value, "gradient": gradient, "unit": unit or 1.0}
+    return {**start, "progress": progress, "runs": runs, "answers": [], "answered": 0, "iterations": 0}

@@ -37,6 +37,6 @@ def back_off(objective: Objective, point: Point, proposal: Tensor) -> tuple[Poin
         proposal = torch.lerp(point.x, proposal, 0.25)
     raise Finished(
         Status.STALLED,
-        f"The step failed, and still did at {0.25 ** (BACK_OFFS - 1):.0e} of its length ({objective.failure}). "
-        "Use bounds to keep out of that region, or check the data.",
+        f"The step failed, and still did at {0.25 ** (BACK_OFFS - 1):.0e} of its length "
+        f"{objective._failure_advice()}, or check the data.",
     )

@@ -1,30 +1,37 @@
 """Levenberg-Marquardt as a trust region scaled by the Jacobian's columns (More, 1978)."""
 
 import math
-from dataclasses import KW_ONLY, dataclass
-from functools import lru_cache, partial
+from dataclasses import KW_ONLY, dataclass, replace
+from functools import lru_cache
 
 import torch
 from torch import Tensor
 
 from ._objective import Need, Objective, Point
-from ._optimizer import Finished, State, Status, Stepper, check_positive
-from ._trail import Trail, begin_trail, default_xtol, extend_trail, is_negligible, relative_sizes, rounding
+from ._optimizer import Finished, Hints, Optimizer, State, Status, check_positive
+from ._progress import DescentProgress, begin_progress, is_negligible, moved_to, record_step, rounding, step_lengths
+from ._quadratic import QuadraticModel
 from ._vectors import norm, read
-from ._verdict import examine, lower_point_seen, small_step
 
-MAX_TRIALS = 30
+MAX_TRIALS = 30  # an iteration that finds nothing in these leaves the point to the convergence check
+PATIENCE = 5  # and so do this many iterations without a lower loss
+# Ratios of the actual to the predicted decrease: a step is accepted above the first, and the radius shrinks below the
+# second and grows above the third (Nocedal and Wright, algorithm 4.1).
+ACCEPTED, POOR, GOOD = 1e-4, 0.25, 0.75
+LAST_STEP = 10  # in multiples of xtol
+MAX_LOG_STEP = 30.0  # from a plateau a logarithm's step can be so long that its parameter underflows, with no way back
+NEAR = 1e-2  # within this relative step of the minimum, a trial cut to a share ACCEPTED of the decrease is no progress
 LARGE = 500  # parameters; beyond these, starting threads is the least of a factorisation
 
 
 @dataclass(frozen=True)
-class LevenbergMarquardt(Stepper):
+class LevenbergMarquardt(Optimizer):
     """Levenberg-Marquardt, for a loss that returns `Residuals`. It usually needs the fewest iterations.
 
     The Jacobian is exact, and takes at most one pass for each parameter or each residual, whichever are fewer.
 
     Args:
-        xtol: The relative size of a step to the minimum that counts as converged: 1e-8 in float64, 1e-5 in float32.
+        xtol: The relative size of a step to the minimum that counts as converged: 1e-7 in float64, 1e-5 in float32.
         max_iter: The most iterations.
 
     Example:
@@ -47,79 +54,78 @@ class LevenbergMarquardt(Stepper):
     def _need(self) -> Need:
         return "residuals"
 
-    def _init(self, objective: Objective, point: Point) -> State:
-        zeros, trail = torch.zeros_like(point.x), begin_trail(objective, point)
-        model = _linearize(objective, point, zeros, trail, zeros)
+    def _xtol(self, objective: Objective) -> float:
+        return self.xtol or super()._xtol(objective)
+
+    def _hints(self, state: State) -> Hints:
+        return Hints(state["progress"]["floors"][1], jacobian=state["jacobian"])
+
+    def init(self, objective: Objective, point: Point) -> State:
+        zeros = torch.zeros_like(point.x)
+        model = _linearize(objective, point, zeros, None, zeros)
         if model is None:
             raise Finished(Status.FAILED, f"The Jacobian cannot be computed at the start: {objective.failure}.")
-        # Only now does the point have a gradient, which the parameters' typical sizes depend on.
-        return {**model, "trail": begin_trail(objective, point), "radius": model["extent"] or math.sqrt(point.value)}
+        return {**model, "radius": model["extent"] or math.sqrt(point.value)}
 
-    def _step(self, objective: Objective, point: Point, state: State) -> tuple[Point, State]:
-        trail: Trail = state["trail"]
-        xtol = self.xtol or default_xtol(objective)
-        if point.value == 0:
-            raise Finished(Status.CONVERGED, "Every residual is zero.")
-        # With residuals left the steps shrink only linearly, and stop mattering long before they reach xtol.
-        enough = 10 * xtol if state["gain"] <= objective.eps**0.7 * point.value else xtol
-        near = trail["consistent"] and trail["last_reach"] < 0.1
-        proven = near and state["regular"] and lower_point_seen(objective, point, trail) is None
-        negligible = partial(is_negligible, objective, trail, point.value, state["size"], state["gain"])
-        # A sum of squares has no lower to go than zero, however many ways there are to get there.
-        exact = point.value <= min(2 * state["gain"], objective.eps * trail["start_loss"])
-        if (proven or exact) and negligible(enough):
-            raise small_step(state["size"], enough)
-        if negligible(xtol * trail["strictness"]) or trail["quiet"] >= 5:
-            return self._restart(objective, point, state, xtol, settled=trail["quiet"] < 5)
-        radius, noise = state["radius"], 4 * rounding(objective, point.value)
+    def step(self, objective: Objective, point: Point, state: State) -> tuple[Point, State] | None:
+        progress: DescentProgress = state["progress"]
+        xtol, radius, noise = self._xtol(objective), state["radius"], 4 * rounding(objective, point.value)
+        negligible = is_negligible(objective, point.value, state["relative"], state["decrease"], xtol)
+        if negligible or point.value == 0 or progress["stagnant"] >= PATIENCE:
+            return None
         for _ in range(MAX_TRIALS):
             step = _constrained_step(objective, point, state, radius)
+            if objective.logarithmic is not None:
+                step = step.where(~objective.logarithmic, step.clamp(-MAX_LOG_STEP, MAX_LOG_STEP))
             trial = objective.evaluate(objective.clip(point.x + step), "residuals")
             if trial is None:
                 radius = 0.1 * min(radius, state["length"])
                 continue
             moved = trial.x - point.x
-            sizes = relative_sizes(trail, moved)
-            packet = _gain(state, moved), norm(moved * state["scale"]), moved.dot(point.gradient), sizes
+            lengths = step_lengths(progress, moved)
+            packet = _predicted_decrease(state, moved), norm(moved * state["scale"]), moved.dot(point.gradient), lengths
             best = objective.best
-            gain, length, slope, reach, size = objective.read(trial, *packet)
+            decrease, length, slope, scaled, relative = objective.read(trial, *packet)
             fall = -math.inf if trial.failed else point.value - trial.value
-            # A step cut down to a sliver of what the model promises is no progress, whatever the loss says.
-            sliver = 0 < gain < 1e-4 * state["gain"] and state["size"] < 1e-2
-            if gain > 0 and fall + noise > 1e-4 * gain and not sliver:
-                model = _linearize(objective, trial, moved, trail, state["scale"])
+            too_short = 0 < decrease < ACCEPTED * state["decrease"] and state["relative"] < NEAR
+            if decrease > 0 and fall + noise > ACCEPTED * decrease and not too_short:
+                model = _linearize(objective, trial, moved, progress, state["scale"])
                 if model is not None:
-                    ratio = fall / gain if gain > noise else 1.0
-                    radius = 0.5 * length if ratio < 0.25 else max(radius, 2 * length) if ratio > 0.75 else radius
-                    trail = extend_trail(objective, trail, point, trial, (slope, model["slope"]), (reach, size), 0.0)
-                    return trial, {**model, "trail": trail, "radius": radius}
+                    ratio = fall / decrease if decrease > noise else 1.0
+                    radius = 0.5 * length if ratio < POOR else max(radius, 2 * length) if ratio > GOOD else radius
+                    progress = record_step(
+                        objective, progress, point, trial, (slope, model["slope"]), (scaled, relative), 0.0
+                    )
+                    return trial, {**model, "progress": progress, "radius": radius}
                 objective.best, fall = best, -math.inf
-            if proven and negligible(100 * xtol):
-                raise small_step(state["size"], 100 * xtol)
-            if sliver or not size > 4 * objective.eps or (size <= xtol and gain <= noise):
+            # A solver's noise can refuse a last small step, which the convergence check then takes by its slopes.
+            if too_short or relative <= 4 * objective.eps or state["relative"] <= LAST_STEP * xtol:
                 break
             # The minimum of the parabola through the slope and the two values.
             shrink = 0.5 * slope / (slope + fall) if slope + fall < 0 and slope < 0 else 0.5
             radius = min(radius, length) * min(max(shrink, 0.1), 0.5)
-        return self._restart(objective, point, state, xtol, settled=False)
+        return None
 
     def _restart(
-        self, objective: Objective, point: Point, state: State, xtol: float, settled: bool
+        self, objective: Objective, point: Point, state: State, model: QuadraticModel | None
     ) -> tuple[Point, State]:
-        restart = examine(objective, point, state["trail"], xtol, settled)
-        again = objective.visit(restart.point.x, "residuals")
-        zeros = torch.zeros_like(point.x)
-        model = None if again is None else _linearize(objective, again, zeros, restart.trail, zeros)
-        if again is None or model is None:
+        again, zeros = objective.visit(point.x, "residuals"), torch.zeros_like(point.x)
+        linear = (
+            None if again is None else _linearize(objective, again, zeros, moved_to(state["progress"], point), zeros)
+        )
+        if again is None or linear is None:
             raise Finished(Status.STALLED, f"The Jacobian cannot be computed here: {objective.failure}.")
-        return again, {**model, "trail": restart.trail, "radius": 0.1 * model["extent"] or math.sqrt(again.value)}
+        return again, {**linear, "radius": 0.1 * linear["extent"] or math.sqrt(again.value)}
 
 
-def _linearize(objective: Objective, point: Point, moved: Tensor, trail: Trail, scale: Tensor) -> State | None:
+def _linearize(
+    objective: Objective, point: Point, moved: Tensor, progress: DescentProgress | None, scale: Tensor
+) -> State | None:
     """The linear model of the residuals at `point`, which also gets its gradient. None if it is not finite.
 
     Args:
         moved: The step that led to `point`.
+        progress: None at the start, since the parameters' typical sizes depend on the gradient.
         scale: The largest norm that each column has had so far.
     """
     for by_rows in (False, True):
@@ -139,27 +145,26 @@ def _linearize(objective: Objective, point: Point, moved: Tensor, trail: Trail, 
         along = model["along"] * resolved
         newton = along.div(singular).nan_to_num_(0.0)
         step = model["axes"].t().mv(newton).mul_(units)
-        grad_norm, slope, gain, length, _, size, extent, weakest = read(
+        known = progress or begin_progress(objective, replace(point, known_gradient=gradient))
+        grad_norm, slope, decrease, length, _, relative, extent = read(
             objective.gradient_norm(point.x, gradient),
             moved.dot(gradient),
             along.dot(along),
             norm(newton),
-            relative_sizes(trail, step),
+            step_lengths(known, step),
             norm(point.x * new_scale),
-            _weakest(singular, free, objective.size),
         )
         if math.isfinite(grad_norm) and math.isfinite(extent):
             point.known_gradient, point.grad_norm = gradient, grad_norm
-            model.update(residuals=residuals, jacobian=jacobian, scale=new_scale, newton=step)
-            model.update(slope=slope, gain=gain, length=length, size=size, extent=extent)
-            model["regular"] = weakest > math.sqrt(objective.eps)
+            model.update(residuals=residuals, jacobian=jacobian, scale=new_scale, newton=step, progress=known)
+            model.update(slope=slope, decrease=decrease, length=length, relative=relative, extent=extent)
             return model
     objective.failure = "the Jacobian was not finite"
     return None
 
 
 def compress(residuals: Tensor, jacobian: Tensor) -> tuple[Tensor, Tensor]:
-    """A finite least-squares problem with the same steps and gains, and no more rows than columns."""
+    """A finite least-squares problem with the same steps and decreases, and no more rows than columns."""
     count, size = jacobian.shape
     joined = torch.column_stack([jacobian, residuals]).nan_to_num_(0.0, 0.0, 0.0)  # or the SVD would raise
     if count > size:
@@ -187,36 +192,27 @@ def _factorize(jacobian: Tensor, units: Tensor, residuals: Tensor) -> State:
     return {"singular": singular, "axes": axes, "along": singular.addmv(left.t(), residuals, beta=0, alpha=-1)}
 
 
-def _weakest(singular: Tensor, free: Tensor | None, size: int) -> Tensor:
-    """The least of as many singular values as there are free entries."""
-    if singular.shape[0] < size:
-        singular = torch.constant_pad_nd(singular, (0, size - singular.shape[0]))
-    if free is None:
-        return singular[-1]
-    return singular.where(torch.arange(size, device=free.device) < free.sum(), math.inf).min()
-
-
 def _damped_step(model: State, radius: float) -> Tensor:
     """The step with the least damping that stays within `radius`.
 
     The damping is chosen from a grid, on the device: iterating for it would make the host wait each time.
     """
     singular, along = model["singular"], model["along"]
-    pull = singular * along
-    ample = norm(pull) / radius  # this much damping is always enough
+    gradient = singular * along
+    ample = norm(gradient) / radius  # this much damping is always enough
     octaves = -2 * math.log2(torch.finfo(singular.dtype).eps)
     grid = torch.arange(0, -octaves, -0.25, dtype=singular.dtype, device=singular.device).exp2()
-    steps = (pull / (singular.square() + ample * grid[:, None])).nan_to_num(0.0)
+    steps = (gradient / (singular.square() + ample * grid[:, None])).nan_to_num(0.0)
     last = (norm(steps, 2, 1) <= radius).sum().clamp(min=1) - 1
     scaled: Tensor = model["axes"].t().mv(steps.index_select(0, last[None])[0])
     return scaled * _units(model["scale"], None)
 
 
-def _gain(model: State, step: Tensor) -> Tensor:
+def _predicted_decrease(model: State, step: Tensor) -> Tensor:
     """The fall of the loss that the linear model predicts."""
     change = model["jacobian"].mv(step)
-    gain: Tensor = change.dot(change.add(model["residuals"], alpha=2)).neg_()
-    return gain
+    decrease: Tensor = change.dot(change.add(model["residuals"], alpha=2)).neg_()
+    return decrease
 
 
 def _constrained_step(objective: Objective, point: Point, model: State, radius: float) -> Tensor:
@@ -231,5 +227,7 @@ def _constrained_step(objective: Objective, point: Point, model: State, radius: 
     left_over = model["residuals"].addmv(model["jacobian"], clipped * ~rest)
     reduced = model | _factorize(model["jacobian"], _units(model["scale"], rest), left_over)
     second = torch.where(rest, _damped_step(reduced, radius), step * free)
-    better = _gain(model, objective.box.clip(point.x + second) - point.x) > _gain(model, clipped)
+    better = _predicted_decrease(model, objective.box.clip(point.x + second) - point.x) > _predicted_decrease(
+        model, clipped
+    )
     return torch.where(better, second, step * free)

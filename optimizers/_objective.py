@@ -16,16 +16,13 @@ SHORT = 16
 
 @dataclass(slots=True)
 class Point:
-    """One evaluation. Nobody changes its tensors in place, so it stays valid however long it is kept.
-
-    `Objective.read` fills in the host's `value`, `grad_norm` and `failed`. `payload` is the objective's own.
-    """
+    """One evaluation. Nobody changes its tensors in place, so it stays valid however long it is kept."""
 
     x: Tensor
     loss: Tensor
     known_gradient: Tensor | None = None
-    payload: Any = None
-    value: float = math.nan
+    payload: Any = None  # the objective's own
+    value: float = math.nan  # `Objective.read` fills in this and the rest
     grad_norm: float = math.nan
     failed: bool = False
 
@@ -72,6 +69,7 @@ class Objective(ABC):
         zero_and_one: 0-d tensors in the parameters' dtype and place, shared and not to be changed.
         size: The number of entries.
         start: Where the fit began.
+        start_value: The loss there.
         is_direct: Whether they are on the CPU, with no bounds or logarithms.
         is_short: Whether besides there are at most `SHORT`. Python then finds a norm sooner than a call to torch does.
         resumable: Whether the optimizer's state will be saved.
@@ -86,6 +84,7 @@ class Objective(ABC):
     zero_and_one: tuple[Tensor, Tensor]
     size: int
     start: Tensor
+    start_value: float = math.inf
     is_direct: bool = False
     is_short: bool = False
     resumable: bool = False
@@ -159,11 +158,15 @@ class Objective(ABC):
         return math.sqrt(square) if 1e-24 < square < math.inf else self.gradient_norm(point.x, point.gradient).item()
 
     def visit(self, x: Tensor, need: Need = "gradient") -> Point | None:
-        """Evaluate and read. Returns None for a failed trial."""
-        point = self.evaluate(x, need)
+        """The `Point` at `x`, moved into the bounds; None if the trial fails."""
+        point = self.evaluate(self.clip(x), need)
         if point is not None:
             self.read(point)
         return None if point is None or point.failed else point
+
+    def _failure_advice(self) -> str:
+        remedy = "Use bounds" if self.box is None else "Narrow the bounds"
+        return f"({self.failure}). {remedy} to keep out of that region"
 
     def beside_steep_bounds(self, failed: Point, origin: Point) -> Tensor | None:
         """Where to go instead, if the slope on a bound that `origin` rests on has turned inward and is infinite.

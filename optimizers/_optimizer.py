@@ -6,13 +6,19 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
 from enum import StrEnum
-from typing import Any, ClassVar, NoReturn
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+
+from torch import Tensor
 
 from ._objective import Need, Objective, Point
+
+if TYPE_CHECKING:
+    from ._quadratic import QuadraticModel
 
 # Tensors, numbers, strings and None in dicts, lists and tuples, so that it can be saved without pickling code.
 # It is replaced and never changed, so whoever holds an old one holds a consistent one.
 State = dict[str, Any]
+Commit = Callable[[Point, State], None]
 
 
 class Status(StrEnum):
@@ -38,9 +44,25 @@ class Finished(Exception):
         self.message = message
 
 
+class Hints(NamedTuple):
+    """What an optimizer can tell the convergence check, to spare it evaluations. None of it is taken on trust.
+
+    Attributes:
+        floors: The least size that each parameter's precision is measured against.
+        recent: The parameters and the gradient at the iterates before this one, the latest first.
+        jacobian: Of a sum of squares, at this iterate.
+    """
+
+    floors: Tensor | None = None
+    recent: tuple[tuple[Tensor, Tensor], ...] = ()
+    jacobian: Tensor | None = None
+
+
 @dataclass(frozen=True)
 class Optimizer(ABC):
     """The base of all optimizers: frozen settings with no state, so one object can serve any number of fits.
+
+    To add a method, subclass it as a frozen dataclass with a `name`, a `step` and, if it keeps state, an `init`.
 
     Args:
         max_iter: The most iterations that this optimizer may take, as one stage of a fit or as the whole.
@@ -66,6 +88,22 @@ class Optimizer(ABC):
     def name(self) -> str:
         """The name that results, tables and `state.optimizer` show."""
 
+    def init(self, objective: Objective, point: Point) -> State:
+        """The state at `point`: a dict of tensors, numbers and text. Make tensors from `point.x`, for its device."""
+        return {}
+
+    def step(self, objective: Objective, point: Point, state: State) -> tuple[Point, State] | None:
+        """The next point and a new state. Change no tensor in place.
+
+        A point has the flat parameters `x`, the loss's `value` and its `gradient`. `objective.visit(x)` makes one
+        inside the bounds, or returns None if the trial fails.
+
+        Return None when it gets no further. `fit` then checks the point, and ends or calls `init` at a lower one.
+        """
+        raise NotImplementedError(f"{type(self).__name__} must define step(objective, point, state).")
+
+    # The driver calls only what follows, so a subclass may override these in place of `init` and `step`.
+
     @property
     def _need(self) -> Need:
         """What must be known about the starting point."""
@@ -74,31 +112,33 @@ class Optimizer(ABC):
     def _check(self, size: int, bounded: bool) -> None:  # noqa: B027
         """Refuse a problem that this method cannot take, before any work is done."""
 
-    @abstractmethod
     def _init(self, objective: Objective, point: Point) -> State:
-        """The state at the start, made from `point.x` so that it has the same device and dtype."""
+        return self.init(objective, point)
 
-    @abstractmethod
-    def _run(
-        self, objective: Objective, point: Point, state: State, commit: Callable[[Point, State], None]
-    ) -> NoReturn:
-        """Call `commit` after each iteration, until it, the objective or the method raises `Finished`."""
+    def _step(self, objective: Objective, point: Point, state: State) -> tuple[Point, State] | None:
+        return self.step(objective, point, state)
 
-
-@dataclass(frozen=True)
-class Stepper(Optimizer):
-    """An optimizer that can be advanced one iteration at a time."""
-
-    @abstractmethod
-    def _step(self, objective: Objective, point: Point, state: State) -> tuple[Point, State]:
-        """The next finite point and its state. Raises `Finished` if there is none."""
-
-    def _run(
-        self, objective: Objective, point: Point, state: State, commit: Callable[[Point, State], None]
-    ) -> NoReturn:
-        while True:
-            point, state = self._step(objective, point, state)
+    def _run(self, objective: Objective, point: Point, state: State, commit: Commit) -> None:
+        """Call `commit` after each iteration, and return when there is no further one."""
+        while (found := self._step(objective, point, state)) is not None:
+            point, state = found
             commit(point, state)
+
+    def _xtol(self, objective: Objective) -> float:
+        """The relative step that counts as converged: one that changes a smooth loss only in its last few digits."""
+        return 1e-7 if objective.eps < 1e-10 else 1e-5
+
+    def _hints(self, state: State) -> Hints:
+        return Hints()
+
+    def _restart(
+        self, objective: Objective, point: Point, state: State, model: "QuadraticModel | None"
+    ) -> tuple[Point, State]:
+        """Go on from a lower point that the convergence check has found, with the curvature that it measured."""
+        return point, self._init(objective, point)
+
+
+Stepper = Optimizer  # the base that subclasses written for version 0.1.0 name
 
 
 def check_count(name: str, value: object, least: int = 1) -> None:

@@ -1,7 +1,6 @@
 """SciPy's minimisers. They work on the host, so every evaluation copies the parameters and the gradient."""
 
 import math
-import warnings
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -57,6 +56,10 @@ class SciPy(External):
         return "value" if self.method in DERIVATIVE_FREE else "gradient"
 
     def _check(self, size: int, bounded: bool) -> None:
+        import scipy
+
+        if self.method == "COBYQA" and tuple(map(int, scipy.__version__.split(".")[:2])) < (1, 14):
+            raise ValueError(f'COBYQA needs SciPy 1.14, not {scipy.__version__}. Upgrade it, or use "scipy:COBYLA".')
         if bounded and self.method not in WITH_BOUNDS:
             raise ValueError(f'{self.name} cannot keep to bounds. Use "bfgs", or one of {", ".join(WITH_BOUNDS)}.')
         if self.method in WITH_HESSIAN:
@@ -94,11 +97,16 @@ class SciPy(External):
             arguments["hess"] = lambda x: _to_host(oracle.hessian(*with_gradient(x), convex=self.method == "dogleg"))
         if (box := oracle.objective.box) is not None:
             arguments["bounds"] = Bounds(_to_host(box.lower), _to_host(box.upper))
-        function: Any = value if free_of_gradient else value_and_gradient
-        with warnings.catch_warnings():
-            # Its complaints about its own progress are superseded by the verdict. Unknown options still warn.
-            warnings.filterwarnings("ignore", category=RuntimeWarning, module=r"scipy\.")
-            warnings.filterwarnings("ignore", message="delta_grad == 0")
+        if self.method == "trust-constr":
+            arguments["hess"] = _quiet_bfgs()
+        users_settings = np.geterr()
+
+        def function(x: Array) -> Any:
+            with np.errstate(**users_settings):
+                return value(x) if free_of_gradient else value_and_gradient(x)
+
+        # SciPy's own overflows are harmless here. Unlike warning filters, these settings are a thread's.
+        with np.errstate(all="ignore"):
             minimize(
                 function,
                 _to_host(oracle.start),
@@ -106,6 +114,18 @@ class SciPy(External):
                 callback=lambda *_: oracle.iterate(),
                 **arguments,
             )
+
+
+def _quiet_bfgs() -> Any:
+    """trust-constr's default Hessian, without its warning about a step that leaves the gradient as it was."""
+    from scipy.optimize import BFGS
+
+    class QuietBFGS(BFGS):
+        def update(self, delta_x: Any, delta_grad: Any) -> None:
+            if delta_grad.any():
+                super().update(delta_x, delta_grad)
+
+    return QuietBFGS()
 
 
 def _to_host(tensor: Tensor) -> Array:

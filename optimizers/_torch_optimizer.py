@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, NoReturn
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_map_only
 
 from ._first_order import LearningRate, back_off, rate_at
 from ._objective import Objective, Point
-from ._optimizer import Finished, Optimizer, State, Status
+from ._optimizer import Commit, Finished, Optimizer, State, Status
 from ._vectors import read
 
 
@@ -48,12 +48,10 @@ class TorchOptimizer(Optimizer):
     def name(self) -> str:
         return f"torch:{getattr(self.optimizer, '__name__', type(self.optimizer).__name__)}"
 
-    def _init(self, objective: Objective, point: Point) -> State:
+    def init(self, objective: Objective, point: Point) -> State:
         return {"count": 0, "torch": None}
 
-    def _run(
-        self, objective: Objective, point: Point, state: State, commit: Callable[[Point, State], None]
-    ) -> NoReturn:
+    def _run(self, objective: Objective, point: Point, state: State, commit: Commit) -> None:
         sizes = [shape.numel() for shape in objective.shapes]
 
         def split(flat: Tensor) -> list[Tensor]:
@@ -62,16 +60,19 @@ class TorchOptimizer(Optimizer):
         def position() -> Tensor:
             return torch.cat([tensor.detach().reshape(-1) for tensor in tensors])
 
+        def set_gradients(here: Point) -> None:
+            for tensor, gradient in zip(tensors, split(here.gradient.clone()), strict=True):
+                tensor.grad = gradient
+
         calls = 0
 
         def closure() -> Tensor:
             nonlocal calls
             calls += 1
-            here = point if calls == 1 else objective.visit(objective.clip(_finite(position(), point.x)))
+            here = point if calls == 1 else objective.visit(position().where(position().isfinite(), point.x))
             if here is None:
                 raise _FailedTrial
-            for tensor, gradient in zip(tensors, split(here.gradient.clone()), strict=True):
-                tensor.grad = gradient
+            set_gradients(here)
             return here.loss
 
         tensors = [part.clone().requires_grad_() for part in split(point.x)]
@@ -87,6 +88,7 @@ class TorchOptimizer(Optimizer):
                 inner.param_groups[0]["lr"] = rate_at(schedule, count)
             for tensor, value in zip(tensors, split(point.x), strict=True):
                 tensor.detach().copy_(value)
+            set_gradients(point)  # for an optimizer that ignores its closure
             try:
                 inner.step(closure)
             except _FailedTrial:
@@ -94,16 +96,17 @@ class TorchOptimizer(Optimizer):
             proposal = position()
             if not read(proposal.isfinite().all())[0]:
                 raise Finished(Status.FAILED, f"{self.name} made a step that is not finite. Lower its learning rate.")
+            if count == 1 and not calls and point.grad_norm and torch.equal(proposal, point.x):
+                raise Finished(
+                    Status.FAILED,
+                    f"{self.name} neither called its closure nor moved the parameters. Check its step(closure).",
+                )
             objective.next_batch()
             point, failures = back_off(objective, point, proposal)
             if failures > 2:
                 inner.load_state_dict(_copy(fresh))  # its momentum would go on pushing into the region that failed
             state = {"count": count, "torch": _copy(inner.state_dict())}
             commit(point, state)
-
-
-def _finite(x: Tensor, fallback: Tensor) -> Tensor:
-    return torch.where(x.isfinite(), x, fallback)
 
 
 def _copy(state: Any) -> Any:

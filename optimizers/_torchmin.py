@@ -52,23 +52,24 @@ class Torchmin(External):
             self._check_hessian(size)
 
     def _minimize(self, oracle: Oracle) -> None:
+        # A lasting filter, unlike catch_warnings, cannot undo another thread's filters.
+        if self.method == "trust-exact":
+            warnings.filterwarnings("ignore", "torch.triangular_solve is deprecated", module="torchmin")
+        from torchmin import minimize
+
         tolerance = 1e-2 * oracle.objective.eps**0.5
         options = ({"xtol": 0.0, "gtd_tol": 0.0} if self.method in ("bfgs", "l-bfgs") else {}) | self.options
         # trust-exact calls LAPACK through NumPy, so it alone has to run on the host.
         start = oracle.start.cpu() if self.method == "trust-exact" else oracle.start
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", message=r"`?torch\.(jit\.script|triangular_solve)`? is deprecated")
-            from torchmin import minimize
-
-            minimize(
-                _function_class()(oracle, self.method),
-                start.clone(),
-                self.method,
-                max_iter=10**9,
-                tol=tolerance,
-                options=options,
-                callback=lambda x: oracle.iterate(),
-            )
+        minimize(
+            _function_class()(oracle, self.method),
+            start.clone(),
+            self.method,
+            max_iter=10**9,
+            tol=tolerance,
+            options=options,
+            callback=lambda x: oracle.iterate(),
+        )
 
 
 @cache

@@ -100,7 +100,7 @@ def state_tensors(state: State | None, like: Tensor) -> dict[str, Tensor]:
             found[name] = node if node.dtype is like.dtype and node.is_cpu and like.is_cpu else node.to(like)
         elif isinstance(node, dict):
             for key, value in node.items():
-                if key not in ("trail", "recent", "ahead", "store", "answers", "param_groups"):
+                if key not in ("progress", "recent", "ahead", "store", "answers", "param_groups"):
                     collect(value, str(key) if name in ("", "curvature") else f"{name}.{key}")
         elif isinstance(node, list | tuple):
             for index, value in enumerate(node):

@@ -125,6 +125,7 @@ class Checkpoint:
         objective.restore(conditions)
         objective.eps, self.start_loss = saved["eps"], saved["start_loss"]
         self._start = saved["start"].to(objective.layout.device)
+        objective.start, objective.start_value = self._start, self.start_loss
         callbacks = storage.unpack(saved["callbacks"], objective.layout.device)
         batches = None if objective.batches is None else objective.batches.position
         snapshot = Snapshot(position, best, result.evals, result.elapsed, conditions, batches, callbacks)

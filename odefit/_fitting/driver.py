@@ -8,8 +8,10 @@ from functools import partial
 from typing import NoReturn
 
 from ..optimizers import Optimizer
+from ..optimizers._convergence import check_convergence
 from ..optimizers._objective import Point
 from ..optimizers._optimizer import Finished, State, Status
+from ..optimizers._progress import upgraded
 from .callback import Callback, FitState, asks_to_stop, state_tensors
 from .checkpoint import Checkpoint, Position, Snapshot
 from .objective import LossObjective
@@ -17,6 +19,8 @@ from .result import COLUMNS, FitResult, Row, history_of, parameter_fields
 from .stages import stage_names
 
 DEFAULT_ITERATIONS = 1000
+DIVERGED = 10  # a loss that ends this many times its size and its whole fall above the start is not just oscillating
+_NOT_CHECKED = 'This need not be a minimum: to reach and check one, end with a stage of "lbfgs".'
 _ONE_BATCH = "The loss is that of one batch, not the sum over all."
 
 
@@ -80,7 +84,7 @@ class Driver:
             if self.objective.minibatch:
                 outcome = self.objective.conclude(self._sum_batches(outcome))
             elif outcome.status == Status.COMPLETED:
-                outcome = self._note_divergence(outcome)
+                outcome = self._qualify(outcome)
             budget = self.objective.budget
             return self._result(
                 self._here, self._reported(), outcome.status, outcome.message, budget.evals, budget.elapsed
@@ -105,12 +109,14 @@ class Driver:
             self._set_sampling(self.stages[0])
             point = objective.begin(self.stages[0]._need, any(stage._need == "residuals" for stage in self.stages))
             self.position = Position(0, 0, 0, point, None)
+            objective.start_value = point.value
             if checkpoint is not None:
                 checkpoint.start_loss = point.value
         else:
             snapshot, history = saved
             self.rows = list(zip(*(history[name] for name in COLUMNS), strict=True))
-            objective.best, self.position = snapshot.best, snapshot.position
+            objective.best, state = snapshot.best, snapshot.position.state
+            self.position = snapshot.position._replace(state=state and upgraded(state))
             objective.budget.evals, objective.budget.began = snapshot.evals, time.perf_counter() - snapshot.elapsed
             self._set_sampling(self.stages[self.position.stage])
         for name, callback in self.hooked.items():
@@ -145,7 +151,13 @@ class Driver:
             self.position = here._replace(state=state)
             self._record()
         self._check_limits(self._here)
-        stage._run(self.objective, here.point, state, self._commit)
+        objective, point = self.objective, here.point
+        while True:
+            stage._run(objective, point, state, self._commit)
+            point, state = self._here.point, self._here.state or {}
+            lower, model = check_convergence(objective, point, stage._xtol(objective), stage._hints(state))
+            point, state = stage._restart(objective, lower, state, model)
+            self._commit(point, state)
 
     def _next_stage(self) -> None:
         objective, here = self.objective, self._here
@@ -220,13 +232,19 @@ class Driver:
     def _iterations_spent(self) -> Finished:
         return Finished(Status.MAX_ITER, f"Reached max_iter = {self.max_iter}.")
 
-    def _note_divergence(self, outcome: Finished) -> Finished:
-        """The result is the best point, which would hide that a first-order method has run away from it."""
-        last, start = self._here.point.value, self.rows[0][0] if self.rows else math.inf
-        if not last - start > 10 * abs(start) + 10 * (start - self._reported().value):
-            return outcome
-        advice = f"The loss rose to {last:.3g} at the end, and this is the best point before. Lower the learning rate."
-        return Finished(outcome.status, f"{outcome.message} {advice}")
+    def _qualify(self, outcome: Finished) -> Finished:
+        """Say what a completed run shows. Its result is the best point, which would hide a divergence."""
+        losses, lowest = [row[0] for row in self.rows] or [math.inf], self._reported().value
+        last, start = self._here.point.value, losses[0]
+        if last - start > DIVERGED * (abs(start) + start - lowest):
+            note = (
+                f"The loss rose to {last:.3g} at the end, and this is the best point before. Lower the learning rate."
+            )
+        else:
+            count = max(len(losses) // 10, 1)
+            fell = min(self.objective.start_value, *losses[:-count], math.inf) - lowest
+            note = f"The loss fell by {max(fell, 0.0):.1e} over the last {count}. {_NOT_CHECKED}"
+        return Finished(outcome.status, f"{outcome.message} {note}")
 
     def _sum_batches(self, outcome: Finished) -> Finished:
         """Replace the last batch's loss by the sum over all batches."""
@@ -249,7 +267,8 @@ class Driver:
                 f"At the last point, on some batch, {objective.failure}. The loss given is that of one other batch. "
                 f"Before that: {outcome.message}",
             )
-        return outcome
+        completed = outcome.status == Status.COMPLETED
+        return Finished(outcome.status, f"{outcome.message} {_NOT_CHECKED}") if completed else outcome
 
     def _record(self) -> None:
         """Note this moment between two iterations as the one to continue from."""

@@ -120,15 +120,3 @@ def step_lengths(fitted: FittedLoss, direction: Array, reference: float) -> Iter
             yield from (share * size for share in shares if share * size > 0.1 * own)
     if reference == np.inf:
         yield from (size * unit for size in ANY_SIZE if size * unit > 0.1 * own)
-
-
-def stencil(fitted: FittedLoss, step: Array) -> tuple[tuple[int, float], ...] | None:
-    """Multiples of `step` and their weights in a derivative, on one side if a bound is in the way."""
-    for points in (
-        ((1, 2 / 3), (-1, -2 / 3), (2, -1 / 12), (-2, 1 / 12)),
-        ((0, -11 / 6), (1, 3.0), (2, -3 / 2), (3, 1 / 3)),
-        ((0, 11 / 6), (-1, -3.0), (-2, 3 / 2), (-3, -1 / 3)),
-    ):
-        if all(fitted.allows(fitted.center + multiple * step) for multiple, _ in points):
-            return points
-    return None

@@ -8,8 +8,9 @@ import numpy as np
 
 from .._errors import SolveError
 from .._fitting.restart import Array
+from ..optimizers._differences import difference
 from .fitted import FittedLoss, tightened
-from .identifiability import MAX_MISMATCH, Information, assemble, stencil, step_lengths
+from .identifiability import MAX_MISMATCH, Information, assemble, step_lengths
 
 SMALL_SINGULAR_VALUE = 3e-3  # no solver's error lifts a singular value of the scaled Jacobian above this
 TIGHTER = 1e-2  # by which the solver's error must shrink, for one solve to check another
@@ -88,23 +89,16 @@ class _DifferenceCheck:
         predicted = self.jacobian @ direction
         predicted -= stronger @ (stronger.T @ predicted)
         for length in step_lengths(fitted, direction, self.reference):
-            if (points := stencil(fitted, length * direction)) is None:
-                continue
-            miss = self._unexplained([(length * multiple * direction, weight) for multiple, weight in points])
-            if miss is not None:
-                tried = True
-                miss -= stronger @ (stronger.T @ miss)
+            if found := difference(self._unexplained, fitted.center, length * direction, 3, fitted.allows):
+                tried, miss = True, found[0] - stronger @ (stronger.T @ found[0])
                 if np.linalg.norm(miss) <= MAX_MISMATCH * length * np.linalg.norm(predicted):
                     return True
         # In a corner of the bounds there is no room for differences, and the usual threshold has to do.
         return not tried and bool(weak > np.sqrt(fitted.eps))
 
-    def _unexplained(self, steps: list[tuple[Array, float]]) -> Array | None:
-        fitted, total = self.fitted, np.zeros(len(self.jacobian))
-        for step, weight in steps:
-            point = fitted.rounded(fitted.center + step)
-            lost = np.abs(point - fitted.center - step).max() > 0.5 * np.abs(step).max()
-            if lost or (values := fitted.residuals(point, self.tighter)) is None:
-                return None
-            total += weight * (values - self.jacobian @ (point - fitted.center))
-        return total
+    def _unexplained(self, wanted: Array) -> Array | None:
+        """The residuals at a point, less the change that the Jacobian predicts."""
+        fitted, point = self.fitted, self.fitted.rounded(wanted)
+        lost = np.abs(point - wanted).max() > 0.5 * np.abs(wanted - fitted.center).max()
+        values = None if lost else fitted.residuals(point, self.tighter)
+        return None if values is None else values - self.jacobian @ (point - fitted.center)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,8 +11,9 @@ from numpy.typing import NDArray
 from .._errors import FitError, SolveError
 from .._fitting.display import summarize
 from .._fitting.restart import Array
+from ..optimizers._differences import difference
 from .fitted import FittedLoss, tightened
-from .identifiability import MAX_MISMATCH, Information, assemble, stencil, step_lengths
+from .identifiability import MAX_MISMATCH, Information, assemble, step_lengths
 
 SMALL_EIGENVALUE = 1e-2  # eigenvalues of the scaled Hessian below this are measured again, along the valley's floor
 MAX_NEWTON_STEPS = 8
@@ -59,14 +61,13 @@ def _column(fitted: FittedLoss, loss: Callable[..., Any] | None, gradient: Array
             break
         # A step that the parameter's dtype holds exactly.
         length = abs(fitted.rounded(fitted.center + length * axis)[index] - fitted.center[index])
-        if not 0 < length < failing or (points := stencil(fitted, length * axis)) is None:
+        if not 0 < length < failing:
             continue
-        found = [fitted.gradient(fitted.center + multiple * length * axis, loss) for multiple, _ in points]
-        if any(each is None for each in found):
+        found = difference(partial(fitted.gradient, loss=loss), fitted.center, length * axis, 3, fitted.allows)
+        if found is None:
             failing = length
             continue
-        slopes, multiples, weights = np.array(found), *np.array(points).T
-        column = weights @ slopes / length
+        column, multiples, slopes = found[0] / length, list(found[1]), np.array(list(found[1].values()))
         # A parabola through the same points is less exact, and shows the error. Its misfit shows the noise.
         nodes, values = np.append(multiples, 0.0), np.append(slopes[:, index], gradient[index]) - gradient[index]
         parabola = np.polyfit(nodes, values, 2)
@@ -126,20 +127,18 @@ class _ScaledHessian:
         direction = np.where(np.abs(direction * self.scale) > 1e-3 * abs(value), direction, 0.0)
         tried = False
         for length in step_lengths(fitted, direction, 1 / np.sqrt(abs(value))):
-            if (points := stencil(fitted, length * direction)) is None:
+            slope = partial(self._settled_slope, k=k, stronger=stronger, length=length)
+            if (found := difference(slope, fitted.center, length * direction, 3, fitted.allows)) is None:
                 continue
-            slopes = [self._settled_slope(multiple * length * direction, k, stronger, length) for multiple, _ in points]
-            if any(slope is None for slope in slopes):
-                continue
-            tried, (multiples, weights) = True, np.array(points).T
-            line = np.polyfit(multiples, np.array(slopes), 1)
-            scatter = np.abs(np.polyval(line, multiples) - np.array(slopes)).max()
+            tried, multiples, slopes = True, list(found[1]), np.array(list(found[1].values()))
+            line = np.polyfit(multiples, slopes, 1)
+            scatter = np.abs(np.polyval(line, multiples) - slopes).max()
             if abs(line[0] / length - value) + 4 * scatter / length <= MAX_MISMATCH * abs(value):
-                return float(weights @ np.array(slopes) / length if scatter < 1e-4 * abs(line[0]) else value)
+                return float(found[0] / length if scatter < 1e-4 * abs(line[0]) else value)
         return None if tried or abs(value) < fitted.eps**0.25 else float(value)
 
-    def _settled_slope(self, step: Array, k: int, stronger: NDArray[np.bool_], length: float) -> float | None:
-        point, previous = self.fitted.center + step, np.inf
+    def _settled_slope(self, point: Array, k: int, stronger: NDArray[np.bool_], length: float) -> float | None:
+        previous = np.inf
         for _ in range(MAX_NEWTON_STEPS):
             gradient = self.fitted.gradient(point, self.loss)
             if gradient is None:

@@ -2,7 +2,9 @@
 
 import math
 
+import numpy as np
 import pytest
+import scipy
 import torch
 
 import odefit
@@ -11,7 +13,9 @@ from odefit.optimizers import Adam, SciPy, Torchmin, TorchOptimizer
 from .problems import rosenbrock, rosenbrock_residuals
 
 FIRST_ORDER = [Adam(0.02, max_iter=600), TorchOptimizer(torch.optim.Adam, lr=0.02, max_iter=600)]
-SCIPY = ["Nelder-Mead", "Powell", "COBYLA", "COBYQA", "L-BFGS-B", "TNC", "SLSQP", "trust-constr"]
+SCIPY = ["Nelder-Mead", "Powell", "COBYLA", "L-BFGS-B", "TNC", "SLSQP", "trust-constr"]
+if np.lib.NumpyVersion(scipy.__version__) >= "1.14.0":
+    SCIPY.append("COBYQA")
 SCIPY_UNBOUNDED = ["BFGS", "CG", "Newton-CG", "trust-ncg", "trust-krylov", "dogleg", "trust-exact"]
 TORCHMIN = ["cg", "bfgs", "l-bfgs", "newton-cg", "newton-exact", "trust-ncg", "dogleg", "trust-exact"]
 BOUNDED = ["bfgs", "lbfgs", "lm", *FIRST_ORDER, *(f"scipy:{name}" for name in SCIPY)]
