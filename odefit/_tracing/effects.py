@@ -180,7 +180,9 @@ def _reads(code: CodeType, name: str) -> bool:
     """Whether some line uses a variable other than to update it, to report it, or to decide on a report."""
     lines, reporting = _by_line(code), _reporting_lines(code)
     for line, instructions in lines.items():
-        if line in reporting or all(x.argval != name or x.opname == "MAKE_CELL" for x in instructions):
+        # From Python 3.13 on, one instruction may load two local variables.
+        operands = [each for x in instructions for each in (x.argval if type(x.argval) is tuple else [x.argval])]
+        if line in reporting or name not in operands:
             continue
         branches = [x for x in instructions if "JUMP" in x.opname and "IF" in x.opname]
         stores = [x for x in instructions if x.opname.startswith("STORE") or x.argval == "append"]

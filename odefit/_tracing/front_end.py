@@ -125,7 +125,7 @@ def _variant_of(arguments: Arguments, tracer: Tracer, structure: Hashable, lates
     if tracer.y.is_cpu and precision.needs_check(trace):
         tracer.by_value |= any(x.dtype != tracer.y.dtype for x in tracer.inputs)
         trace = precision.checked(trace, tracer.values, tracer.inputs)
-    key = trace, tuple(x.requires_grad for x in tracer.inputs)
+    key = trace, tuple((x.requires_grad, x.shape) for x in tracer.inputs)  # a Batched signal's shape has its members
     keeps = any(flags & DYNAMIC for flags in tracer.release_and_find_kept())
     side_effect = tracer.side_effect or (function.site(KEPT) if keeps else None)
     warnings = latest.warnings if latest is not None and latest.trace is trace else function.swapped_arguments()

@@ -122,6 +122,13 @@ def test_a_repeated_ensemble_with_doses_and_a_signal_is_prepared_once(cache, mon
     assert len(work) == (0 if cache else 2)
 
 
+def test_a_signal_of_the_state_that_gains_members():
+    for members in (2, 2, 3):
+        rate = Signal([0.0, 9.0], Batched(torch.arange(members).double()[:, None].expand(-1, 2)))
+        ys = solve(lambda t, y, rate=rate: rate(y), 0.0, [0, 1], method="euler", dt=1, engine="torch").ys
+        close(ys[:, -1], np.arange(members))
+
+
 def test_clearing_frees_the_kernels(monkeypatch):
     monkeypatch.setattr(prepared.CACHE, "_items", {})  # the other tests keep theirs
     graphs, choose = [], prepared.choose
