@@ -53,7 +53,7 @@ def _task(f: Any, y0: Any, ts: Any, params: Any, options: dict[str, Any]) -> Tas
     settings = call.kwargs
     timing = Timing(ts, settings.pop("t0"), settings.pop("breakpoints"), as_doses(settings.pop("doses")))
     arguments = read_arguments(f, y0, params)
-    entry = entry_for(arguments, settings)
+    entry = entry_for(arguments, timing, settings)
     grid = entry.grid(timing)
     rhs = entry.front_end.rhs(arguments, grid.start)
     return entry.prepared(rhs, timing, grid).task_for(rhs)

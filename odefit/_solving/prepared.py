@@ -122,7 +122,7 @@ class CacheEntry:
         return None if None in fingerprints else (structure, fingerprints)
 
 
-def entry_for(arguments: Arguments, settings: Mapping[str, Any]) -> CacheEntry:
+def entry_for(arguments: Arguments, timing: Timing, settings: Mapping[str, Any]) -> CacheEntry:
     """`settings` are the arguments of `check_options`. Plain ones stand for themselves, and are checked only once."""
     kinds = tuple(map(type, settings.values()))
     options = (*settings.values(), kinds, TIGHTENING.get()) if _PLAIN.issuperset(kinds) else check_options(**settings)
@@ -131,6 +131,7 @@ def entry_for(arguments: Arguments, settings: Mapping[str, Any]) -> CacheEntry:
     entry: CacheEntry | None = CACHE.get(key)
     if entry is None:
         entry = CacheEntry(check_options(**settings))
+        count_members(arguments, timing)  # a mismatch says more than what f would raise
         if entry.options.cache:
             CACHE.put(key, entry)
     return entry
@@ -164,15 +165,16 @@ def _fingerprint(value: Any) -> tuple[object, ...] | None:
     return None
 
 
-def count_members(rhs: Rhs, timing: Timing) -> int | None:
-    arguments = rhs.arguments
+def count_members(arguments: Arguments, timing: Timing, rhs: Rhs | None = None) -> int | None:
+    """With `rhs`, the signals that f reads count too."""
     named = {"ts": timing.ts, "t0": timing.t0, "breakpoints": timing.breakpoints}
     for i, dose in enumerate(timing.doses):
         named |= {f"doses[{i}].{key}": value for key, value in vars(dose).items()}
     sizes = {"y0": len(arguments.y0)} if arguments.y0_batched else {}
     sizes |= {name: len(value) for name, value in named.items() if isinstance(value, Batched)}
-    for i, x in enumerate(rhs.inputs):
-        if rhs.batched[i]:
+    inputs, batched = (rhs.inputs, rhs.batched) if rhs else (arguments.parameters, arguments.batched)
+    for i, x in enumerate(inputs):
+        if batched[i]:
             sizes[arguments.function.names[i] if i < len(arguments.parameters) else f"a Signal's array {i}"] = len(x)
     if len(set(sizes.values())) > 1:
         found = ", ".join(f"{name} has {size}" for name, size in sizes.items())
@@ -181,7 +183,7 @@ def count_members(rhs: Rhs, timing: Timing) -> int | None:
 
 
 def _prepare(rhs: Rhs, timing: Timing, grid: TimeGrid, options: Options) -> PreparedSolve:
-    members, y0 = count_members(rhs, timing), rhs.y0
+    members, y0 = count_members(rhs.arguments, timing, rhs), rhs.y0
     tolerances, limits, warnings = check_accuracy(options, y0.dtype, rhs.shape, grid.longest, grid.resolution)
     rewritten, schedule, slips = build_schedule(rhs, grid, timing.breakpoints, timing.doses, options)
     model, y0_batched = TracedModel(**vars(rewritten), opaque=not rhs.trace), rhs.arguments.y0_batched

@@ -136,10 +136,10 @@ def as_doses(doses: object) -> Sequence[Dose]:
 
 
 def _solve(arguments: Arguments, timing: Timing, settings: Mapping[str, Any]) -> Solved:
-    entry = entry_for(arguments, settings)
+    entry = entry_for(arguments, timing, settings)
     grid = entry.grid(timing)
     rhs = entry.front_end.rhs(arguments, grid.start)
-    if rhs.trace is None and (members := count_members(rhs, timing)):
+    if rhs.trace is None and (members := count_members(arguments, timing, rhs)):
         return _solve_singly(rhs, timing, grid, settings, members)
     prepared = entry.prepared(rhs, timing, grid)
     for warning in (*rhs.warnings, *prepared.warnings):
