@@ -71,8 +71,8 @@ def _diagnose(task: Task, at: Progress, point: _LastPoint, when: str) -> tuple[s
     if at.status == SolveStatus.MAX_STEPS:
         text = f"The solve used up its max_steps={task.limits.max_steps:.0f} steps at {when}. "
         return "max_steps", text + _why_so_many_steps(task, at, point)
-    if text := _blow_up(task, at, point, when):
-        return "blow_up", text
+    if growth := _blow_up(task, at, point, when):
+        return "blow_up", growth
     if at.status == SolveStatus.NOT_FINITE:
         return "not_finite", _not_finite(task, at, point, when)
     fastest = int(np.nan_to_num(np.abs(point.dydt)).argmax())
