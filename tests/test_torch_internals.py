@@ -3,6 +3,7 @@
 import importlib.util
 import math
 import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -11,6 +12,7 @@ import torch
 import odefit
 from odefit import _torch_internals as internals
 from odefit._fitting import tangents
+from odefit._native import threads
 
 
 def test_autograds_nodes_and_hooks_can_be_inspected():
@@ -30,6 +32,16 @@ def test_tensors_are_joined_into_a_copy(private, monkeypatch):
     matrix = torch.tensor([[1.0, 3.0], [2.0, 4.0]])
     assert internals.concatenate_flat([torch.tensor(0.0), matrix.T]).tolist() == [0, 1, 2, 3, 4]
     assert internals.concatenate_flat([matrix]).data_ptr() != matrix.data_ptr()
+
+
+def test_jobs_are_shared_without_torchs_extension_library(monkeypatch):
+    assert Path(internals.extension_library()).is_file()
+    monkeypatch.setattr(threads, "extension_library", lambda: None)
+    monkeypatch.setattr(threads, "_open_mp", threads._open_mp.__wrapped__)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
+    done = []
+    threads.share(range(5), done.append, lambda: None)
+    assert sorted(done) == [0, 1, 2, 3, 4]
 
 
 def test_what_torch_does_not_say_is_assumed_to_be_the_worst():

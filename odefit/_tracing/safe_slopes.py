@@ -12,6 +12,7 @@ own is zero there from release 2.14 on.
 
 import math
 from collections.abc import Callable
+from numbers import Real
 from typing import Any
 
 
@@ -40,7 +41,7 @@ def clamp(xp: Any, input: Any, min: Any = None, max: Any = None) -> Any:
 
 def _or_nan(xp: Any, outside: Any, bound: Any) -> Any:
     """A bound that is NaN gives NaN."""
-    if isinstance(bound, int | float):
+    if isinstance(bound, Real):
         return outside | ~outside if math.isnan(bound) else outside
     return outside | xp.isnan(bound)
 

@@ -4,6 +4,7 @@ import math
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import torch
 
@@ -129,6 +130,7 @@ CLAMPS = {
     "keyword": lambda x: x.clamp(min=0),
     "both bounds": lambda x: torch.clip(x, 0, 5),
     "keywords alone": lambda x: torch.clamp(input=x, min=0.0, max=None),
+    "NumPy bounds": lambda x: x.clamp(np.int64(0), np.float32(5)),
     "clamp_min": lambda x: x.clamp_min(0),
     "clamp_max": lambda x: -torch.clamp_max(-x, 0),
     "in place": lambda x: x.clone().clamp_(min=0),
