@@ -1,13 +1,13 @@
 """Whether `success` means a minimum: python -m benchmarks.verdicts [count] [optimizer ...]
 
-Fits seeded problems whose least loss is known (tests/optimizers/generated.py), and lists every wrong verdict.
-A false failure is a fit that reached the minimum and did not say so; an honest one did not reach it.
+Fits seeded problems whose least loss is known (tests/optimizers/generated.py), each optimizer in turn, and lists
+every wrong verdict. A false failure is a fit that reached the minimum and did not say so; an honest one did not.
 """
 
 import sys
 from collections import Counter
 
-from tests.optimizers.generated import generate
+from tests.optimizers.generated import FAMILIES, generate
 
 OUTCOMES = ("right", "false success", "false failure", "honest failure")
 WITHOUT_BOUNDS = ("torchmin:", "scipy:BFGS", "scipy:CG", "scipy:Newton", "scipy:trust-ncg", "scipy:trust-exact")
@@ -15,16 +15,16 @@ WITHOUT_BOUNDS = ("torchmin:", "scipy:BFGS", "scipy:CG", "scipy:Newton", "scipy:
 
 def main(count: int, optimizers: list[str]) -> int:
     counts: dict[str, Counter[str]] = {optimizer: Counter() for optimizer in optimizers}
-    for optimizer in optimizers:
-        for seed in range(count):
-            case = generate(seed, with_bounds=not optimizer.startswith(WITHOUT_BOUNDS))
-            if (optimizer == "lm" and case.family.power != 2) or (":" in optimizer and case.name == "many"):
-                continue
-            result = case.fit(optimizer, max_evals=20_000)
-            outcome = case.judge(result)
-            counts[optimizer].update({outcome: 1, "fits": 1, "evaluations": result.evals})
-            if outcome.startswith("false"):
-                print(f"{outcome}: {optimizer}, seed {seed}, {case.name}, {case.dtype}. {result.message}", flush=True)
+    for seed in range(count):
+        optimizer = optimizers[seed // len(FAMILIES) % len(optimizers)]
+        case = generate(seed, with_bounds=not optimizer.startswith(WITHOUT_BOUNDS))
+        if optimizer == "lm" and case.family.power != 2:
+            optimizer = optimizers[0]
+        result = case.fit(optimizer, max_evals=5000)
+        outcome = case.judge(result)
+        counts[optimizer].update({outcome: 1, "fits": 1, "evaluations": result.evals})
+        if outcome.startswith("false"):
+            print(f"{outcome}: {optimizer}, seed {seed}, {case.name}, {case.dtype}. {result.message}", flush=True)
     columns = ("fits", *OUTCOMES, "evaluations")
     print(f"{'':20}" + "".join(f"{column:>16}" for column in columns))
     for optimizer, found in counts.items():

@@ -219,7 +219,7 @@ class Neighbourhood:
                 on_floor = sample.off_floor <= 0.1 * sample.change and not (sample.clipped and stiff is not None)
                 return Ending.RISE if on_floor else Ending.BOUND, sample
             else:
-                contradictions = contradictions + 1 if self._contradicts(low, sample) else 0
+                contradictions = contradictions + 1 if stiff is None and self._contradicts(low, sample) else 0
                 if contradictions >= 2 and sample.relative >= NEAR:
                     raise _wrong_gradient(sample)
                 previous, low = low, sample
@@ -251,7 +251,7 @@ class Neighbourhood:
         if not (self.has_gradient and 0 < near.relative < far.relative):
             return False
         slopes = near.last * far.relative / near.relative, far.last
-        return far.change - near.change < min(-self.margin, 4 * min(slopes))
+        return far.change - min(near.change, 0.0) < min(-self.margin - self.resolution, 4 * min(slopes))
 
     def _growth(self, low: Sample, target: float, most: float) -> float:
         """The multiple of a step at which the parabola through its slopes has its minimum, or rises by `target`."""
