@@ -10,7 +10,7 @@ import torch
 
 from .._ode import gradient_control, steps
 from .._ode.controller import Progress
-from .._ode.gradient_control import Perturbation, Shadow
+from .._ode.gradient_control import OffsetSizes, Perturbation, Shadow
 from .._ode.namespaces import Scalar, Vector
 from .._ode.steps import Step, Trial
 from .._ode.tolerances import Scales
@@ -32,6 +32,7 @@ class TorchEngine(ABC):
         vp: Any = vectors_for(stepper)
         self.vp = vp
         self.limits, self.accuracy, self.automatic = task.limits, task.accuracy, task.tolerances.automatic
+        self.offsets = OffsetSizes.of(self.accuracy)
         self.restarts_shadow = np.bool_(task.schedule.segments_need_gradient)
         self.has_switches = np.bool_(task.schedule.piecewise is not None or task.model.opaque)
         self.pattern = vp.constant(gradient_control.pattern(task.size))
@@ -115,10 +116,10 @@ class TorchEngine(ABC):
 
     def _trial(self, step: Step, y: Vector, watched: Vector | None) -> Trial:
         vp = self.vp
-        given = (x if x is None else vp.tensor(x) for x in (y, self.pattern, watched))
-        end, error, change, dydt, probe, damped = steps.trial_of(self.method, step, *given)
-        damped = None if damped is None else vp.vector(damped)
-        return Trial._make([*map(vp.vector, (end, error, change, dydt)), tuple(map(vp.vector, probe)), damped])
+        given = [x if x is None or not self.method.implicit else vp.tensor(x) for x in (y, self.pattern, watched)]
+        end, error, (change, move), damped = steps.trial_of(self.method, step, *given)
+        probe = vp.vector(change), vp.vector(move)
+        return Trial(vp.vector(end), vp.vector(error), probe, None if damped is None else vp.vector(damped))
 
     def attempt(self, target: PerMember, watched: Vector | None) -> Trial:
         stepper, evaluator, plan = self.stepper, self.stepper.evaluator, self._plan(target)

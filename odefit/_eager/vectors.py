@@ -47,6 +47,9 @@ class DeviceVectors:
     def rms(self, x: Vector) -> Scalar:
         return torch.linalg.vector_norm(x, dim=-1) / math.sqrt(x.shape[-1])
 
+    def norm_ratio(self, a: Vector, b: Vector) -> Scalar:
+        return torch.linalg.vector_norm(a, dim=-1) / torch.linalg.vector_norm(b, dim=-1)
+
     def read(self, norms: Sequence[Scalar]) -> Sequence[PerMember]:
         return list(torch.stack(list(norms)).cpu().numpy().astype(np.float64))
 
@@ -75,6 +78,9 @@ class HostVectors:
 
     def rms(self, x: Vector) -> Scalar:
         return np.float64(math.sqrt(float(x.dot(x)) / len(x)))
+
+    def norm_ratio(self, a: Vector, b: Vector) -> Scalar:
+        return np.sqrt(np.float64(a.dot(a)) / b.dot(b))
 
     def read(self, norms: Sequence[Scalar]) -> Sequence[PerMember]:
         return norms

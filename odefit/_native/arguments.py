@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from .._ode.controller import Limits
-from .._ode.gradient_control import pattern
+from .._ode.gradient_control import OffsetSizes, pattern
 from .._ode.schedule import Schedule
 from .._ode.task import FIRST_INPUT, Sources, Task
 from .._ode.tolerances import Accuracy
@@ -22,6 +22,7 @@ SETTINGS = (
     *("job", "first", "stop"),  # the job's number, its first member, and the one after its last
     *Limits._fields,
     *Accuracy._fields,
+    *OffsetSizes._fields,
     *("controls_gradient", "restarts_shadow"),
     *(f"{name}_size" for name in ROW_ARRAYS),  # of a row
     *(f"{name}_stride" for name in ROW_ARRAYS),  # from one member's row to the next one's; zero if they share it
@@ -49,6 +50,7 @@ class KernelArguments:
         shared = (
             *task.limits,
             *task.accuracy,
+            *OffsetSizes.of(task.accuracy),
             *(task.differentiated, task.schedule.segments_need_gradient),
             *(math.prod(row) for _, *row in rows),
             *(math.prod(row) if count > 1 else 0 for count, *row in rows),

@@ -10,7 +10,7 @@ from .._ir.derivatives import vjp
 from .._ir.graph import F64, Node
 from .._ode import controller, gradient_control, steps, transition
 from .._ode.controller import Limits, Progress, SolveStatus
-from .._ode.gradient_control import Perturbation, Shadow
+from .._ode.gradient_control import OffsetSizes, Perturbation, Shadow
 from .._ode.model import Graph
 from .._ode.namespaces import Vector
 from .._ode.steps import Trial
@@ -25,8 +25,14 @@ class _NodeOps:
 
     def __init__(self, dtype: str) -> None:
         self.where, self.choose, self.maximum, self.minimum = g.where, g.where, g.maximum, g.minimum
-        self.exp, self.log, self.floor, self.total, self.rms = g.exp, g.log, g.floor, g.total, g.rms
+        self.exp, self.log, self.floor, self.total = g.exp, g.log, g.floor, g.total
         self._dtype = dtype
+
+    def rms(self, x: Node) -> Node:
+        return g.sqrt(g.cast(g.total(x * x), F64) * (1 / x.size))
+
+    def norm_ratio(self, a: Node, b: Node) -> Node:
+        return g.sqrt(g.cast(g.total(a * a), F64) / g.total(b * b))
 
     def factor(self, x: Node) -> Node:
         return g.cast(x, self._dtype)
@@ -43,6 +49,7 @@ class ForwardSweep(Sweep):
         self.automatic = variant.automatic
         self.limits = Limits._make(map(k.setting, Limits._fields))
         self.accuracy = Accuracy._make(map(k.setting, Accuracy._fields))
+        self.offsets = OffsetSizes._make(map(k.setting, OffsetSizes._fields))
         self.controls_gradient, self.restarts_shadow = k.setting("controls_gradient"), k.setting("restarts_shadow")
         self.has_switches = g.const(variant.piecewise, F64)
         self.pattern = k.read("pattern", 0, self.n, self.dtype)
@@ -55,7 +62,7 @@ class ForwardSweep(Sweep):
         self.running = g.eq(self.at.status, SolveStatus.RUNNING)
         self.breakpoint, self.horizon, self.last_segment, self._next_output = (k.variable() for _ in range(4))
         self._end, self._dydt = self.vector(), self.vector()  # of the last accepted step
-        self._effects, self._offsets = self.like([self.inputs[0]] * 2)
+        self._effects, self._input_offsets = self.like([self.inputs[0]] * 2)
         self._gain = k.variable()  # that the shadow's prepared values were made with; zero if they are out of date
         given = self.interval.t, self.interval.h, self.y, self.y, self.y
         self._step = g.trace(self._traced_step, *given, *self.system.values)
@@ -148,7 +155,7 @@ class ForwardSweep(Sweep):
         system, method = GraphSystem(self.model.rhs, *values), self.method
         step = steps.take_step(method, system, t, h, y, dydt if method.fsal else None)
         trial = steps.trial_of(method, step, y, g.table(gradient_control.pattern(self.n), self.dtype), watched)
-        implicit = [] if trial.damped is None else [trial.dydt, trial.damped]
+        implicit = [] if trial.damped is None else [trial.damped]
         return [trial.end, trial.error, *trial.probe, *step.stages, *implicit]
 
     def _take_step(
@@ -157,9 +164,8 @@ class ForwardSweep(Sweep):
         given = self.interval.t, self.interval.h, y, dydt, y if watched is None else watched
         results = self._step.call(*given, *system.values)
         end, error, change, move, *rest = self.keep(*results) if system is self.system else results
-        stages, implicit = rest[: len(self.method.b)], rest[len(self.method.b) :]
-        dydt, damped = implicit or (stages[0], None)
-        return Trial(end, error, end - y, dydt, (change, move), damped), stages
+        stages, damped = rest[: len(self.method.b)], rest[-1] if self.method.implicit else None
+        return Trial(end, error, (change, move), damped), stages
 
     def attempt(self, target: Node, watched: Node | None) -> Trial:
         self.k.assign({self.record.stop: target})
@@ -169,7 +175,7 @@ class ForwardSweep(Sweep):
     def attempt_shadow(self, y: Node, gain: Node) -> Trial:
         active, passive = prepared = self.like(self.prepared)
         with self.k.when(g.apply("ne", gain, self._gain)):
-            moved = self.model.prepare.call(self.inputs[0] + gain * self._offsets, self.inputs[1])
+            moved = self.model.prepare.call(self.inputs[0] + gain * self._input_offsets, self.inputs[1])
             self.k.assign({**dict(zip(prepared, moved, strict=True)), self._gain: gain})
         system = replace(self.system, active=active, passive=passive)
         return self._take_step(system, y, system.called(self.interval.t, y) if self.method.fsal else y, None)[0]
@@ -185,7 +191,7 @@ class ForwardSweep(Sweep):
         effects = gradient_control.measured_effect(self.vp, vjp([(dydt, weights)], [values])[0], self._effects)
         direction = self.k.read("pattern", self.n, values.size, self.dtype)  # zero where no gradient is wanted
         offsets = g.apply("scale", direction, gradient_control.input_offset(self.vp, values, effects, additive))
-        changes = {self._effects: effects, self._offsets: offsets, self._gain: g.const(0.0, F64)}
+        changes = {self._effects: effects, self._input_offsets: offsets, self._gain: g.const(0.0, F64)}
         self.k.assign({old: g.where(members, new, old) for old, new in changes.items()})
 
     def commit(self, accepted: Node) -> None:

@@ -151,7 +151,7 @@ def _with_next_size(
     size, finite = trial.target - at.time, is_finite(trial.error)
     log_error = xp.log(trial.error + 1e-30)
     smoothed = _PROPORTIONAL_GAIN * at.log_error - _INTEGRAL_GAIN * log_error
-    exponent = xp.where(accepted, smoothed, -log_error) / method.order
+    exponent = xp.where(accepted, smoothed, -log_error) * (1 / method.order)
     # Near a kink of f, step sizes depend chaotically on rounding. On a grid they do not, so both engines take the same
     # steps. Small changes get a fine grid, which keeps the solution nearly smooth in its parameters.
     grid = xp.where(abs(exponent) > 0.3, 2.0**5, 2.0**14)

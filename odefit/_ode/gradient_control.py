@@ -14,13 +14,12 @@ from numpy.typing import NDArray
 from .controller import Progress
 from .namespaces import Elementwise, Scalar, ScalarOps, Vector, VectorOps, is_finite
 from .steps import Trial
-from .tableaus import Method
 from .tolerances import Accuracy, Scales
 
 # The offset's size, relative to the state.
 MAX_OFFSET = 1e-2
 ROUNDING_HEADROOM = 1e5  # it shrinks while this many rounding errors fit in rtol, so that no nonlinearity saturates
-PEAK_SHARE = 1e-2  # a component that passes through zero is measured against this share of its peak
+PEAK_SHARE = 1e-2  # a component that has decayed, or passes through zero, is measured against this share of its peak
 SEED_SHARE = 1e-2  # one that rests at zero, against this share of the typical component
 SEED_DECAY = 0.5  # in each step, once it has a size of its own
 EXCITATION = 1e-3  # times rtol, added in each step: a damped mode would die out, and leave its stability unguarded
@@ -28,12 +27,11 @@ EXCITATION = 1e-3  # times rtol, added in each step: a damped mode would die out
 # What the derivative's error may be.
 AT_REST = 0.3  # times the tolerance, for a component without an error of its own
 MAX_ACTIVITY = 0.5  # one with an error may have 1 / MAX_OFFSET times that error, or every kink would cost many steps
+ERROR_RELIEF = 100.0
+MAX_RELIEF = 0.3
 ACTIVITY_DECAY = 0.9
-ERROR_RELIEF, MAX_RELIEF = 100.0, 0.3
-ROUNDING_ULPS = 4.0  # in an error estimate
-STABILITY_MARGIN = 0.92  # of the method's limit. At the limit errors do not decay, and their derivatives pile up
-MOVED = 0.01
-PATIENCE = 1e-9
+PATIENCE, MAX_RELAXATION = 200.0, 100.0  # see `relaxation`
+ROUNDING_ULPS = 4.0  # in an error estimate, which no shorter step can cure
 
 # The inputs' offsets.
 WEAK_INPUT = 1e3  # one whose whole effect is this much below the wanted one is moved by more than its own size
@@ -41,10 +39,26 @@ CALIBRATION_SPACING = 8.0  # their effects are measured again when the number of
 
 # The shadow may shorten a step, but never end a solve.
 FAR = 100.0  # an error that shortening hardly cures: a jump of f, or the edge of its domain
-MAX_FAILURES, FAILURE_DECAY = 10, 0.98  # after these it is placed anew: nearer, and on the other side
-SEED_RETREAT = 1e-10
+MAX_FAILURES = 10  # in a row. It is then placed anew: nearer, and on the other side
+MAX_CHATTER = 15  # likewise after this many rejections on the spot, as when it slides along a jump
+SEED_RETREAT = 1e-10  # and offsets that rest on a guess shrink by this, in case the guess was in the wrong units
 MIN_TRUST = 1e-2  # below this it stops, and the solve says so
 MIN_STEP = 1e-11  # relative to the time
+
+
+class OffsetSizes(NamedTuple):
+    """What the dtype and rtol allow."""
+
+    offset: Scalar  # relative to the state
+    excitation: Scalar  # likewise
+    noise: Scalar  # the rounding error of an error estimate, in units of the tolerance
+
+    @classmethod
+    def of(cls, accuracy: Accuracy) -> "OffsetSizes":
+        resolution = accuracy.eps / accuracy.rtol
+        share = min(max(ROUNDING_HEADROOM * resolution, 1e-3), 1.0)
+        excitation = EXCITATION * accuracy.rtol * max(share, 8e3 * resolution)  # at least 8 ulps
+        return cls(MAX_OFFSET * share, excitation, ROUNDING_ULPS * resolution)
 
 
 class Shadow(NamedTuple):
@@ -54,9 +68,8 @@ class Shadow(NamedTuple):
     trust: Scalar = 1.0  # scales the offsets; it halves and changes sign whenever the shadow is placed anew
     seed_share: Scalar = 1.0  # scales those that rest on a guess
     restart: Scalar = 1.0  # 1 if the shadow must be placed anew
-    failures: Scalar = 0.0  # recent trials that it failed by far, or with NaN
+    failures: Scalar = 0.0  # trials in a row that it failed by far, or with NaN
     calibration: Scalar = 0.0  # the step at which the inputs' effects are next measured
-    travel: Scalar = 0.0
 
 
 class Perturbation(NamedTuple):
@@ -72,7 +85,6 @@ class Norms(NamedTuple):
 
     error: Scalar  # the difference of the error estimates, in units of what is allowed
     distance: Scalar  # the relative difference of the ends
-    start: Scalar  # finite if the shadow starts inside f's domain
     eigenvalue: Scalar  # the Jacobian's, for the mode that the difference is in
 
 
@@ -86,25 +98,12 @@ def is_active(shadow: Shadow) -> Scalar:
     return abs(shadow.trust) > MIN_TRUST
 
 
-def relative_offset(xp: ScalarOps, accuracy: Accuracy, shadow: Shadow) -> Scalar:
-    """The signed size of a fresh offset."""
-    return (
-        MAX_OFFSET * shadow.trust * xp.minimum(xp.maximum(ROUNDING_HEADROOM * accuracy.eps / accuracy.rtol, 1e-3), 1.0)
-    )
-
-
-def excitation(xp: ScalarOps, accuracy: Accuracy, offset: Scalar) -> Scalar:
-    """The signed relative size of what every explicit step adds to the offset. It must survive rounding."""
-    size = EXCITATION * xp.maximum(accuracy.rtol * abs(offset) / MAX_OFFSET, 8e3 * accuracy.eps)
-    return xp.where(offset < 0, -size, size)
-
-
 def first_seed(vp: VectorOps, scales: Scales, moving: Vector) -> Vector:
     return vp.where(moving, 0.0, SEED_SHARE * scales.typical)
 
 
-def component_sizes(vp: VectorOps, scales: Scales, perturbation: Perturbation, y: Vector, tiny: Scalar) -> Vector:
-    return abs(y) + vp.maximum(PEAK_SHARE * scales.peak, perturbation.seed) + vp.factor(tiny)
+def component_sizes(vp: VectorOps, scales: Scales, seed: Vector, y: Vector, tiny: Scalar) -> Vector:
+    return abs(y) + vp.maximum(PEAK_SHARE * scales.peak, seed) + vp.factor(tiny)
 
 
 def measured_effect(ops: Elementwise, gradient: Vector, before: Vector) -> Vector:
@@ -124,81 +123,65 @@ def input_offset(ops: Elementwise, value: Vector, effect: Vector, additive: Vect
     return ops.where(abs(value) > 0, ops.where(weak, needed, -0.7 * value), ops.minimum(needed, additive + 1))
 
 
-def _patience(xp: ScalarOps, at: Progress) -> Scalar:
-    return xp.minimum(PATIENCE * at.steps * at.steps * at.steps, 1.0)
+def relaxation(xp: ScalarOps, at: Progress) -> Scalar:
+    """Grows from 1 with the steps taken, and scales up both the excitation and the error that is allowed at rest.
+
+    An f that cancels large terms has rounding errors far above eps, which would otherwise be chased for ever.
+    """
+    patience = at.steps * (1 / PATIENCE)
+    return xp.minimum(xp.maximum(patience * patience * patience, 1.0), MAX_RELAXATION)
 
 
-def _least_error(xp: ScalarOps, accuracy: Accuracy, offset: Scalar, at: Progress) -> Scalar:
-    """What the difference of the error estimates may always be, in units of the tolerance."""
-    share = abs(offset) / MAX_OFFSET
-    return xp.maximum(
-        xp.maximum(AT_REST * abs(offset), share * 0.5 * _patience(xp, at)), ROUNDING_ULPS * accuracy.eps / accuracy.rtol
-    )
+def with_seeds(
+    vp: VectorOps, scales: Scales, shadow: Shadow, seed: Vector, difference: Vector, offset: Scalar
+) -> Vector:
+    """A shadow that is farther off than a component has ever been from zero gives that component its size."""
+    most = vp.factor(SEED_SHARE * shadow.seed_share) * vp.total(scales.peak + scales.typical)
+    implied = vp.where(abs(difference) > scales.peak, vp.minimum(abs(difference) / vp.factor(offset), most), 0.0)
+    return vp.maximum(vp.where(scales.peak > 0, SEED_DECAY * seed, seed), implied)
 
 
 def compare(
-    xp: ScalarOps, vp: VectorOps, accuracy: Accuracy, scales: Scales, shadow: Shadow, before: Perturbation,
-    state: Trial, beside: Trial, allowed: Vector, at: Progress,
-) -> tuple[Norms, Perturbation]:  # fmt: skip
-    """Also returns the perturbation as it will be if the step is accepted, before it is pulled back."""
-    offset, difference = relative_offset(xp, accuracy, shadow), beside.end - state.end
-    # A shadow that is farther off than a component has ever been from zero gives that component its size.
-    implied = vp.minimum(
-        abs(difference) / vp.factor(abs(offset)),
-        vp.factor(SEED_SHARE * shadow.seed_share) * vp.total(scales.peak + scales.typical),
-    )
-    seed = vp.where(scales.peak > 0, SEED_DECAY * before.seed, before.seed)
-    seed = vp.where(abs(difference) > scales.peak + abs(state.end), vp.maximum(seed, implied), seed)
-    activity = vp.minimum(vp.maximum(abs(state.error) / allowed, ACTIVITY_DECAY * before.activity), MAX_ACTIVITY)
-    after = Perturbation(difference, seed, activity)
-
-    size = component_sizes(vp, scales, after, state.end, accuracy.tiny)
-    allowed = vp.maximum(allowed, vp.factor(accuracy.rtol) * size)
-    share = vp.maximum(
-        vp.factor(abs(offset) / MAX_OFFSET) * activity, vp.factor(_least_error(xp, accuracy, offset, at))
-    )
-    change, move = (vp.rms((a - b) / size) for a, b in zip(beside.probe, state.probe, strict=True))
-    error = vp.rms((beside.error - state.error) / allowed / share)
-    return Norms(error, vp.rms(difference / size), vp.rms(beside.dydt - beside.dydt), change / move), after
+    xp: ScalarOps, vp: VectorOps, sizes: OffsetSizes, shadow: Shadow, activity: Vector, state: Trial, beside: Trial,
+    size: Vector, allowed: Vector, at: Progress,
+) -> tuple[Norms, Vector]:  # fmt: skip
+    """Also returns the `activity` as it will be if the step is accepted."""
+    offset, weight, per_allowed = abs(sizes.offset * shadow.trust), 1 / size, 1 / allowed
+    activity = vp.minimum(vp.maximum(abs(state.error) * per_allowed, ACTIVITY_DECAY * activity), MAX_ACTIVITY)
+    least = xp.maximum(AT_REST * offset, sizes.noise) * relaxation(xp, at)
+    share = vp.maximum(vp.factor(offset * (1 / MAX_OFFSET)) * activity, vp.factor(least))
+    error = vp.rms((beside.error - state.error) * per_allowed / share)
+    eigenvalue = vp.norm_ratio(*((a - b) * weight for a, b in zip(beside.probe, state.probe, strict=True)))
+    return Norms(error, vp.rms((beside.end - state.end) * weight), eigenvalue), activity
 
 
 def combine(
-    xp: ScalarOps, method: Method, accuracy: Accuracy, shadow: Shadow, norms: Norms, error: Scalar, move: Scalar,
-    at: Progress, target: Scalar,
-) -> tuple[Scalar, Scalar, Shadow]:  # fmt: skip
-    """Combine the derivative's error in the step to `target` with the state's `error`.
+    xp: ScalarOps, sizes: OffsetSizes, shadow: Shadow, norms: Norms, error: Scalar, at: Progress, h: Scalar
+) -> tuple[Scalar, Scalar, Shadow]:
+    """Combine the derivative's error in a step with the state's `error`.
 
     Returns the error to judge the step by, the factor that pulls the shadow back towards the state if the step is
     accepted, and the shadow's new scalars.
     """
-    offset, h = relative_offset(xp, accuracy, shadow), target - at.time
-    pull = xp.minimum(abs(offset) / (norms.distance + 1e-300), 1.0)
-    noise = ROUNDING_ULPS * accuracy.eps / accuracy.rtol
-    own = (
-        norms.error * pull
-        - xp.minimum(ERROR_RELIEF * error, MAX_RELIEF)
-        - 0.5 * noise / _least_error(xp, accuracy, offset, at)
-    )
-    valid = is_finite(own) & is_finite(norms.distance)
-    travel = shadow.travel + move
-    moved = travel / MOVED
-    strictness = xp.maximum(xp.maximum(moved * (0.1 + moved), _patience(xp, at)), xp.maximum(4 * noise, 1e-6))
-    demand = xp.maximum(error / xp.minimum(strictness, 1.0), xp.where(valid, own, 1e6))
-    if not method.implicit:
-        edge = xp.minimum(h * norms.eigenvalue / (STABILITY_MARGIN * method.stability_limit), 1.5) ** method.order
-        demand = xp.where((at.stiffness > 1) & (edge > demand), edge, demand)
-
+    offset = abs(sizes.offset * shadow.trust)
+    pull = xp.minimum(offset / (norms.distance + 1e-300), 1.0)
+    own = norms.error * pull - xp.minimum(ERROR_RELIEF * error, MAX_RELIEF)
+    valid = is_finite(own + norms.distance)
+    demand = xp.maximum(error, xp.where(valid, own, 1e6))
     failed, heard = ~(demand < FAR) & (error <= 1), h > MIN_STEP * at.time
-    restart = failed & (~heard | ~is_finite(norms.start) | (shadow.failures >= MAX_FAILURES))
-    combined = xp.where(heard & ~restart, demand, error)
-    accepted, pull = combined <= 1, xp.where(valid, pull, 1.0)
-    after = Shadow(
-        gain=xp.where(accepted, pull * shadow.gain, shadow.gain),
-        trust=xp.where(restart, -0.5 * shadow.trust, shadow.trust),
-        seed_share=xp.where(restart, SEED_RETREAT * shadow.seed_share, shadow.seed_share),
+    chatters = (at.chatter > MAX_CHATTER) & (demand > 1) & (error <= 1)
+    restart = chatters | (failed & (~heard | (shadow.failures >= MAX_FAILURES)))
+    combined, pull = xp.where(heard & ~restart, demand, error), xp.where(valid, pull, 1.0)
+    after = shadow._replace(
+        gain=xp.where(combined <= 1, pull * shadow.gain, shadow.gain),
         restart=xp.where(restart, 1.0, 0.0),
-        failures=xp.where(restart, 0.0, xp.where(failed, shadow.failures + 1, FAILURE_DECAY * shadow.failures)),
-        calibration=xp.where(restart, 0.0, shadow.calibration),
-        travel=xp.where(accepted, travel, shadow.travel),
+        failures=xp.where(failed, shadow.failures + 1, 0.0),
     )
     return combined, pull, after
+
+
+def retreated(shadow: Shadow, perturbation: Perturbation) -> tuple[Shadow, Perturbation]:
+    """After a restart."""
+    trust, share, zero = -0.5 * shadow.trust, SEED_RETREAT * shadow.seed_share, 0 * shadow.trust
+    after = shadow._replace(trust=trust, seed_share=share, failures=zero, calibration=zero)
+    return after, perturbation._replace(seed=SEED_RETREAT * perturbation.seed)

@@ -42,8 +42,6 @@ class Trial(NamedTuple):
 
     end: Vector
     error: Vector
-    change: Vector
-    dydt: Vector  # at the start
     # Changes of dy/dt and of y. The ratio of their norms estimates the Jacobian's largest eigenvalue.
     probe: tuple[Vector, Vector]
     damped: Vector | None  # the watched components that grow faster than an implicit step can show
@@ -99,13 +97,13 @@ def trial_of(method: Method, step: Step, y: Vector, pattern: Vector, watched: Ve
     error = step.error() if method.adaptive else step.end
     if step.linearisation is None:  # Hairer and Wanner, Solving ODEs II, (IV.2.26)
         before, after = step.last_points
-        probe = (step.stages[-1] - step.stages[-2], after - before) if method.adaptive else (y, y)
-        return Trial(step.end, error, step.end - y, step.stages[0], probe, None)
-    dydt, _, multiply, solve = step.linearisation
+        probe = (step.stages[-1] - step.stages[-2], after - before) if method.adaptive else (after, after)
+        return Trial(step.end, error, probe, None)
+    _, _, multiply, solve = step.linearisation
     # Near zero, amounts only feed each other, and the inverse of I - shift * Jacobian then has no negative entry unless
     # an eigenvalue exceeds 1 / shift (Berman and Plemmons, Nonnegative Matrices, chapter 6).
     damped = None if watched is None else (watched > 0) & (solve(watched) < -_SIGN_MARGIN * watched)
-    return Trial(step.end, error, step.end - y, dydt, (multiply(pattern * y), pattern * y), damped)
+    return Trial(step.end, error, (multiply(pattern * y), pattern * y), damped)
 
 
 def response(method: Method, system: System, t: Scalar, h: Scalar, y: Vector, offset: Vector) -> Vector:

@@ -120,7 +120,7 @@ def uncontrolled(vp: VectorOps, scales: Scales, y: Vector, atol: Vector) -> Vect
 def with_regrowth(
     vp: VectorOps, scales: Scales, size: Vector, rate: Vector, excess: Vector, allowed: Vector, damped: Vector | None
 ) -> Scales:
-    """Follow the sunk components through a step, whose error went beyond rtol by `excess`.
+    """Follow the sunk components through a step, with the errors `excess` where atol ruled it.
 
     Growth amplifies an error only if the component feeds on itself, and then its slope grows with its size. A passage
     through zero has a steady slope. `damped` marks growth that an implicit step was too long to show.

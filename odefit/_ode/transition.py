@@ -9,7 +9,7 @@ from typing import Any, Protocol
 
 from . import controller, gradient_control, tolerances
 from .controller import Estimates, Limits, Progress, SolveStatus
-from .gradient_control import Norms, Perturbation, Shadow
+from .gradient_control import Norms, OffsetSizes, Perturbation, Shadow
 from .namespaces import Scalar, ScalarOps, Vector, VectorOps, is_finite
 from .steps import Trial
 from .tableaus import Method
@@ -27,6 +27,7 @@ class Engine(Protocol):
     method: Method
     limits: Limits
     accuracy: Accuracy
+    offsets: OffsetSizes
     automatic: bool  # whether atol is
     pattern: Vector
     has_switches: Scalar  # whether the right-hand side itself changes at breakpoints
@@ -107,13 +108,15 @@ def advance(engine: Engine) -> None:
     atol = _absolute_tolerance(engine)
     trial = engine.attempt(target, tolerances.uncontrolled(vp, engine.scales, y, atol) if method.implicit else None)
     size = vp.maximum(abs(y), abs(trial.end))
-    size, allowed = engine.keep(size, atol + vp.factor(engine.accuracy.rtol) * size)
-    change, distance = (vp.rms(x / allowed) for x in trial.probe)
-    # The difference of the end from itself is NaN if the end is not finite.
-    norms = vp.rms(trial.error / allowed + (trial.end - trial.end)), change / distance, vp.rms(trial.change / allowed)
-    error, eigenvalue, move = _with_gradient_error(engine, trial, allowed, target, norms)
+    size, allowed, h = engine.keep(size, atol + vp.factor(engine.accuracy.rtol) * size, target - at.time)
+    [weight] = engine.keep(1 / allowed)
+    norms = (
+        vp.rms(trial.error * weight + (trial.end - trial.end)),  # NaN if the end is not finite
+        vp.norm_ratio(*(x * weight for x in trial.probe)),
+        vp.rms((trial.end - y) * weight),
+    )
+    error, eigenvalue, move = _with_gradient_error(engine, trial, allowed, h, norms)
 
-    [h] = engine.keep(target - at.time)
     accepted, rejected = engine.running & (error <= 1), engine.running & ~(error <= 1)
     engine.when(accepted, lambda: _learn_scales(engine, trial, size, allowed, h, accepted))
     if engine.automatic:
@@ -186,21 +189,18 @@ def _accept_or_reject(engine: Engine, target: Scalar, *norms: Scalar) -> Scalar:
 
 
 def _learn_scales(engine: Engine, trial: Trial, size: Vector, allowed: Vector, h: Scalar, accepted: Scalar) -> None:
-    vp = engine.vp
+    vp, scales = engine.vp, engine.scales._replace(peak=engine.vp.maximum(engine.scales.peak, size))
+    if engine.automatic:
+        scales = tolerances.with_guess_error(vp, scales, abs(trial.error), allowed)
+    engine.update(accepted, scales=scales)
+    by_atol = tolerances.is_sunk(engine.scales, size) & (allowed > 2 * vp.factor(engine.accuracy.rtol) * size)
 
     def follow_sunk_components() -> None:
-        excess = abs(trial.error) - vp.factor(engine.accuracy.rtol) * size
-        rate = abs(trial.end - engine.y) / vp.factor(h)
-        engine.update(
-            accepted, scales=tolerances.with_regrowth(vp, engine.scales, size, rate, excess, allowed, trial.damped)
-        )
+        excess, rate = vp.where(by_atol, abs(trial.error), 0.0), abs(trial.end - engine.y) / vp.factor(h)
+        scales = tolerances.with_regrowth(vp, engine.scales, size, rate, excess, allowed, trial.damped)
+        engine.update(accepted, scales=scales)
 
-    scales = engine.scales._replace(peak=vp.maximum(engine.scales.peak, size))
-    engine.update(
-        accepted,
-        scales=tolerances.with_guess_error(vp, scales, abs(trial.error), allowed) if engine.automatic else scales,
-    )
-    engine.when_any(tolerances.is_sunk(engine.scales, size) | (engine.scales.error > 0), follow_sunk_components)
+    engine.when_any(by_atol | (engine.scales.error > 0), follow_sunk_components)
 
 
 def _allow_unavoidable_errors(engine: Engine, trial: Trial, h: Scalar, rejected: Scalar) -> None:
@@ -221,61 +221,45 @@ def _allow_unavoidable_errors(engine: Engine, trial: Trial, h: Scalar, rejected:
 
 
 def _with_gradient_error(
-    engine: Engine, trial: Trial, allowed: Vector, target: Scalar, norms: Sequence[Scalar]
+    engine: Engine, trial: Trial, allowed: Vector, h: Scalar, norms: Sequence[Scalar]
 ) -> Sequence[Scalar]:
-    """The step's error and eigenvalue, from the state's `norms` and the shadow's."""
+    """Reads the state's `norms`, and raises its error and its eigenvalue to the shadow's."""
     xp, vp, count = engine.xp, engine.vp, len(Norms._fields)
     [active] = engine.keep(engine.running & engine.controls_gradient & gradient_control.is_active(engine.shadow))
     measured = engine.when(active, lambda: _step_shadow(engine, trial, allowed, active))
     error, eigenvalue, move, *compared = engine.read_norms(*norms, *measured[:count])
 
+    def retreat() -> None:
+        shadow, perturbation = gradient_control.retreated(engine.shadow, engine.perturbation)
+        engine.update(active & (engine.shadow.restart > 0), shadow=shadow, perturbation=perturbation)
+
     def combine() -> Sequence[Scalar]:
         found, after = Norms._make(compared), Perturbation._make(measured[count:])
-        combined, pull, shadow = gradient_control.combine(
-            xp,
-            engine.method,
-            engine.accuracy,
-            engine.shadow,
-            found,
-            error,
-            move * engine.accuracy.rtol,
-            engine.at,
-            target,
-        )
-        combined, pull = engine.keep(combined, pull)
-        engine.update(active, shadow=shadow)
+        combined, pull, shadow = gradient_control.combine(xp, engine.offsets, engine.shadow, found, error, engine.at, h)
+        combined, pull, *scalars = engine.keep(combined, pull, *shadow)
+        engine.update(active, shadow=Shadow._make(scalars))
         engine.update(active & (combined <= 1), perturbation=after._replace(offset=vp.factor(pull) * after.offset))
-        restart = active & (engine.shadow.restart > 0)
-        engine.when(
-            restart,
-            lambda: engine.update(
-                restart,
-                perturbation=engine.perturbation._replace(
-                    seed=gradient_control.SEED_RETREAT * engine.perturbation.seed
-                ),
-            ),
-        )
-        return combined, xp.where(
-            (found.eigenvalue > eigenvalue) | ~is_finite(eigenvalue), found.eigenvalue, eigenvalue
-        )
+        engine.when(active & (engine.shadow.restart > 0), retreat)
+        larger = (found.eigenvalue > eigenvalue) | ~is_finite(eigenvalue)
+        return combined, xp.where(larger, found.eigenvalue, eigenvalue)
 
     return [*engine.when(active, combine, error, eigenvalue), move]
 
 
 def _step_shadow(engine: Engine, trial: Trial, allowed: Vector, active: Scalar) -> Sequence[Any]:
-    xp, vp, at, accuracy = engine.xp, engine.vp, engine.at, engine.accuracy
-    size = gradient_control.component_sizes(vp, engine.scales, engine.perturbation, engine.y, accuracy.tiny)
-    offset, size = engine.keep(gradient_control.relative_offset(xp, accuracy, engine.shadow), size)
+    """Its `Norms`, and then its `Perturbation` as it will be if the step is accepted."""
+    xp, vp, at, scales, tiny = engine.xp, engine.vp, engine.at, engine.scales, engine.accuracy.tiny
+    offset = engine.offsets.offset * engine.shadow.trust
+    [size] = engine.keep(gradient_control.component_sizes(vp, scales, engine.perturbation.seed, engine.y, tiny))
     entered = (at.entering > 0) & (at.after_rejection < 1)
     due = active & ((at.steps >= engine.shadow.calibration) | (entered & engine.has_switches))
     fresh = active & ((engine.shadow.restart > 0) | (entered & engine.restarts_shadow))
 
     def calibrate() -> None:
         # An irregular time ahead, which no period of f can hide from. The effect is that over a step of mean length.
-        time = at.time + 0.618 * (engine.breakpoint - at.time)
-        duration = engine.horizon / (at.steps + 1)
+        time, duration = at.time + 0.618 * (engine.breakpoint - at.time), engine.horizon / (at.steps + 1)
         additive = vp.factor(xp.where(engine.shadow.seed_share < 1, 0.0, 1 / duration)) * vp.total(size)
-        weights = vp.where(size > 2 * vp.factor(accuracy.tiny), vp.factor(duration) * engine.pattern / size, 0.0)
+        weights = vp.where(size > 2 * vp.factor(tiny), vp.factor(duration) * engine.pattern / size, 0.0)
         engine.calibrate(due, time, weights, additive)
         engine.update(
             due, shadow=engine.shadow._replace(calibration=gradient_control.CALIBRATION_SPACING * at.steps + 1)
@@ -288,11 +272,16 @@ def _step_shadow(engine: Engine, trial: Trial, allowed: Vector, active: Scalar) 
 
     engine.when(due, calibrate)
     engine.when(fresh, place)
-    difference = engine.perturbation.offset
+    start = engine.y + engine.perturbation.offset
     if not engine.method.implicit:
-        difference = difference + vp.factor(gradient_control.excitation(xp, accuracy, offset)) * engine.pattern * size
-    beside = engine.attempt_shadow(engine.y + difference, engine.shadow.gain * offset)
-    norms, after = gradient_control.compare(
-        xp, vp, accuracy, engine.scales, engine.shadow, engine.perturbation, trial, beside, allowed, at
+        excitation = xp.where(offset < 0, -engine.offsets.excitation, engine.offsets.excitation)
+        start = start + vp.factor(excitation * gradient_control.relaxation(xp, at)) * engine.pattern * size
+    beside = engine.attempt_shadow(start, engine.shadow.gain * offset)
+    difference, before = beside.end - trial.end, engine.perturbation
+    seed = gradient_control.with_seeds(vp, scales, engine.shadow, before.seed, difference, abs(offset))
+    size = gradient_control.component_sizes(vp, scales, seed, trial.end, tiny)
+    allowed = vp.maximum(allowed, vp.factor(engine.accuracy.rtol) * size)
+    norms, activity = gradient_control.compare(
+        xp, vp, engine.offsets, engine.shadow, before.activity, trial, beside, size, allowed, at
     )
-    return [*norms, *after]
+    return [*norms, difference, seed, activity]
