@@ -1,12 +1,12 @@
 """Any `torch.optim` optimizer, under odefit's rules for results, bounds and failed trials."""
 
 from collections.abc import Callable
+from copy import deepcopy
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
 from ._first_order import LearningRate, back_off, rate_at
 from ._objective import Objective, Point
@@ -79,9 +79,9 @@ class TorchOptimizer(Optimizer):
         schedule: LearningRate | None = self.options["lr"] if callable(self.options.get("lr")) else None
         options = self.options if schedule is None else self.options | {"lr": rate_at(schedule, 1) or 1e-3}
         inner = self.optimizer(tensors, **options)
-        fresh = _copy(inner.state_dict())
+        fresh = deepcopy(inner.state_dict())
         if state["torch"] is not None:
-            inner.load_state_dict(_copy(state["torch"]))
+            inner.load_state_dict(deepcopy(state["torch"]))
         while True:
             count, calls = state["count"] + 1, 0
             if schedule is not None:
@@ -92,7 +92,7 @@ class TorchOptimizer(Optimizer):
             try:
                 inner.step(closure)
             except _FailedTrial:
-                inner.load_state_dict(_copy(fresh))  # it was broken off halfway through an update
+                inner.load_state_dict(deepcopy(fresh))  # it was broken off halfway through an update
             proposal = position()
             if not read(proposal.isfinite().all())[0]:
                 raise Finished(Status.FAILED, f"{self.name} made a step that is not finite. Lower its learning rate.")
@@ -104,10 +104,6 @@ class TorchOptimizer(Optimizer):
             objective.next_batch()
             point, failures = back_off(objective, point, proposal)
             if failures > 2:
-                inner.load_state_dict(_copy(fresh))  # its momentum would go on pushing into the region that failed
-            state = {"count": count, "torch": _copy(inner.state_dict())}
+                inner.load_state_dict(deepcopy(fresh))  # its momentum would go on pushing into the region that failed
+            state = {"count": count, "torch": deepcopy(inner.state_dict())}
             commit(point, state)
-
-
-def _copy(state: Any) -> Any:
-    return tree_map_only(Tensor, lambda tensor: tensor.detach().clone(), state)

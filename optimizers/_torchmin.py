@@ -76,7 +76,7 @@ class Torchmin(External):
 def _function_class() -> Any:
     from torchmin.optim import Minimizer
 
-    class Function(Minimizer):  # type: ignore[misc]
+    class FlatMinimizer(Minimizer):  # type: ignore[misc]
         """torchmin takes derivatives from a `Minimizer` as they are given, and from any other function by autograd."""
 
         nfev = 0
@@ -101,4 +101,4 @@ def _function_class() -> Any:
                 hessian = self.ask(partial(self.oracle.hessian, convex=convex), x, gradient).to(x.device)
             return x.new_full((), value), gradient.to(x.device), product, hessian
 
-    return Function
+    return FlatMinimizer
