@@ -57,6 +57,7 @@ class PreparedSolve:
     warnings: list[str]
     trace: Trace | None  # rewritten to find its switches and signals in the schedule
     added_inputs: list[Tensor]  # by that rewriting
+    emptied_inputs: dict[int, Tensor]  # likewise, by position
     may_miss_jumps: bool
 
     def task_for(self, rhs: Rhs) -> Task:
@@ -65,6 +66,8 @@ class PreparedSolve:
         if task.differentiated and trace is not None and self.plan.sensitivity != "backprop":
             # A buffer may be refilled before the backward pass reads it, and through NumPy autograd would not notice.
             inputs[: len(rhs.inputs)] = [x if x.requires_grad else x.clone() for x in rhs.inputs]
+        for position, empty in self.emptied_inputs.items():
+            inputs[position] = empty
         batched = rhs.batched if trace is None else trace.batched
         model = TracedModel(rhs.arguments, rhs.shape, inputs, batched, rhs.numbers, rhs.tracer, trace, opaque=not trace)
         return Task(model, rhs.arguments.y0, *_settings(task))
@@ -194,8 +197,9 @@ def _prepare(rhs: Rhs, timing: Timing, grid: TimeGrid, options: Options) -> Prep
     plan, slow = choose(task, rewritten, options)
     warnings = [*warnings, *slips, *_coarse_time(rewritten, grid), *slow]
     added, jumps = rewritten.inputs[len(rhs.inputs) :], torch.is_grad_enabled() and may_miss_jumps(rhs)
+    emptied = {i: x for i, x in enumerate(rewritten.inputs[: len(rhs.inputs)]) if x is not rhs.inputs[i]}
     bare = replace(task, model=None, y0=None)  # type: ignore[arg-type]
-    return PreparedSolve(bare, plan, warnings, rewritten.trace, added, jumps)
+    return PreparedSolve(bare, plan, warnings, rewritten.trace, added, emptied, jumps)
 
 
 def _coarse_time(rhs: Rhs, grid: TimeGrid) -> list[str]:

@@ -24,7 +24,7 @@ MAX_ENTRIES = 2**28  # in one array of a schedule: 2 GB in float64
 
 
 class Scheduled(NamedTuple):
-    rhs: Rhs  # rewritten to read its switches and signals from the schedule, with inputs added at the end
+    rhs: Rhs  # rewritten to read its switches and signals from the schedule, with some inputs emptied and others added
     schedule: Schedule
     warnings: list[str]
 
@@ -115,6 +115,9 @@ def _tabulate(
     piecewise = to_tensor(torch.cat([x.expand(rows, -1, -1) for x in parts], dim=2), "f", dtype, device)
     trace = rewritten(trace, piecewise.shape[2], batched)
     inputs = [*rhs.inputs, *(x for position in sorted(added) for x in added[position])]
+    for i, (slot, x) in enumerate(zip(trace.inputs, rhs.inputs, strict=False)):
+        if trace.slots[slot].shape == (0,):
+            inputs[i] = x.new_empty((len(x), 0) if trace.batched[i] else 0)
     return replace(rhs, trace=trace, inputs=inputs, batched=trace.batched), piecewise
 
 

@@ -12,7 +12,22 @@ from .._signal import TERMS
 from .indicators import ZERO
 from .operations import COMPARISONS, Kind, describe, names
 from .time_dependence import Probe, TimeDependence, is_repeatable, make_probe, time_dependence, value_slots
-from .trace import DYNAMIC, SLICE, T_SLOT, TIME, Y_SLOT, Call, Slot, Template, Trace, fill, kept_on_trace, literal
+from .trace import (
+    DYNAMIC,
+    SLICE,
+    T_SLOT,
+    TIME,
+    Y_SLOT,
+    Call,
+    Slot,
+    Template,
+    Trace,
+    fill,
+    kept_on_trace,
+    literal,
+    operand_slots,
+    slots_in,
+)
 
 _AFFINE = names("add sub rsub neg positive to float double type_as mul div")
 _SWITCHES_AT_ZERO = names("abs relu sign heaviside")
@@ -157,7 +172,7 @@ def rewritten(trace: Trace, columns: int, batched: bool) -> Trace:
     The row begins with the segment's number. Each deciding comparison gains two inputs, A and B, and compares
     `segment * A + B` with zero. Each tabulated signal becomes a polynomial whose origin and coefficients come next in
     the row. It gains two equal inputs whose difference is added to it, through which gradient error control moves it
-    as it does a parameter.
+    as it does a parameter. The inputs that held its samples become empty, so that no step's work grows with them.
     """
     return _Rewriter(trace, columns, batched).trace
 
@@ -184,6 +199,20 @@ class _Rewriter:
                 column += _signal_columns(old, tabulated[self._position])
             new.calls.append(call)
             self._origins.append(self._position)
+        self._drop_samples({slot for signal in tabulated.values() for slot in (signal.times, signal.values)})
+
+    def _drop_samples(self, samples: set[int]) -> None:
+        """Remove the calls that only made these slots, and empty the inputs that only they read."""
+        trace, read = self.trace, set(slots_in(self.trace.result))
+        for position in reversed(range(len(trace.calls))):
+            call = trace.calls[position]
+            if samples.isdisjoint(call.outputs) or not read.isdisjoint(call.outputs):
+                read.update(operand_slots(call))
+            else:
+                samples.update(operand_slots(call))
+                del trace.calls[position], self._origins[position]
+        for slot in (samples - read).intersection(trace.inputs):
+            trace.slots[slot] = trace.slots[slot]._replace(shape=(0,), strides=(1,))
 
     def _slot(self, shape: tuple[int, ...], depends: int) -> int:
         slots = self.trace.slots
