@@ -109,9 +109,8 @@ def smooth_indicators(call: Call, varies: Callable[[Template], bool], is_operand
     operands = operands_of(call)
     if name in ("sin", "cos"):  # a wave is nowhere quiet, so alone it hides nothing
         return [Indicator(Role.PHASE, torch.clone, (operands[0],))] if is_operand else []
-    if name in ("exp", "exp2", "expm1"):  # as in 1 / (1 + exp(x)), it may also matter where it passes 1
-        functions = (torch.clone, _near_zero) if is_operand else (torch.clone,)
-        return [Indicator(Role.PEAK, function, (operands[0],)) for function in functions]
+    if name in ("exp", "exp2", "expm1"):  # besides its peaks, it matters where it passes 1, as in 1 / (1 + exp(x))
+        return [Indicator(Role.PEAK, function, (operands[0],)) for function in (torch.clone, _near_zero)]
     if name in ("pow", "rpow"):
         function = _log_of_power if varies(operands[1]) else _power
         return [Indicator(Role.PEAK, function, tuple(operands))]

@@ -52,6 +52,7 @@ def test_a_narrow_bump_is_found_with_two_outputs(name, centre, log_width, backwa
         (lambda t: torch.exp(1e4 * (torch.cos(2 * math.pi * (t - 5) / 10) - 1)), 100 * i0e(1e4)),
         (lambda t: (t % 10) * torch.exp(-1e4 * (t % 10)) * 1e8, 10),
         (lambda t: ((t[None] - torch.arange(2.0, 99)) * 500).sigmoid().diff()[::2].sum(), -48),
+        (lambda t: torch.where(t > CENTRE, (t - CENTRE) * torch.exp((CENTRE - t) * 1e3) * 1e6, 0.0), 1),
         (lambda t: (t % 24 < 1e-7) * 1e7, 5),
         (lambda t: ((t - CENTRE) * (t - CENTRE - 1e-7) < 0) * 1e7, 1),
         (lambda t: (torch.sin(t) > math.cos(1e-4)) * 1e4, 32),
@@ -137,7 +138,7 @@ def test_a_bump_in_python_numbers_is_found(g, expected):
 
 def test_an_f_that_refuses_the_sampled_state_is_still_solved():
     def f(t, y):
-        if y[0] != 1:
+        if abs(y[0] - 1) > 1e-6:
             raise ValueError("The first component is constant.")
         return [0.0, math.exp(-((t.item() - CENTRE) ** 2))]
 
