@@ -13,8 +13,10 @@ from .tableaus import Method
 # The proportional-integral controller of Hairer and Wanner, Solving ODEs II, section IV.2.
 _SAFETY, _MIN_FACTOR, _MAX_FACTOR = 0.9, 0.2, 10.0
 _INTEGRAL_GAIN, _PROPORTIONAL_GAIN = 0.85, 0.2
+_STARTING_STEPS = 3  # are sized by their own error alone, since smoothing would slow their growth
 _MIN_LOG_ERROR = -9.0  # a smaller error says nothing about the next one
 _NOT_FINITE_FACTOR = 0.1
+_FIRST_STEP = 2.0  # times tolerance^(1/order) of the time scale: half of what accuracy usually allows
 _STRETCH = 1.02  # of a step that would otherwise leave a sliver before a breakpoint
 
 _TIME_RESOLUTION = 8 * 2.0**-52
@@ -85,7 +87,7 @@ def initial_step(xp: ScalarOps, method: Method, rtol: Scalar, probe: Scalar, slo
     """
     tolerance = xp.maximum(rtol, 1e-8)  # a smaller one may mean that atol rules
     log_rate = xp.maximum(xp.log(tolerance * slope + 1e-300), 0.5 * xp.log(tolerance * change / probe + 1e-300))
-    size = xp.minimum(100 * probe, xp.exp(xp.log(tolerance) / method.order - log_rate))
+    size = xp.minimum(100 * probe, _FIRST_STEP * xp.exp(xp.log(tolerance) / method.order - log_rate))
     return xp.where(is_finite(log_rate), size, probe)
 
 
@@ -151,7 +153,7 @@ def _with_next_size(
     size, finite = trial.target - at.time, is_finite(trial.error)
     log_error = xp.log(trial.error + 1e-30)
     smoothed = _PROPORTIONAL_GAIN * at.log_error - _INTEGRAL_GAIN * log_error
-    exponent = xp.where(accepted, smoothed, -log_error) * (1 / method.order)
+    exponent = xp.where(accepted & (at.steps >= _STARTING_STEPS), smoothed, -log_error) * (1 / method.order)
     # Near a kink of f, step sizes depend chaotically on rounding. On a grid they do not, so both engines take the same
     # steps. Small changes get a fine grid, which keeps the solution nearly smooth in its parameters.
     grid = xp.where(abs(exponent) > 0.3, 2.0**5, 2.0**14)

@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from .controller import Limits, Progress
+from .controller import Limits, Progress, SolveStatus
 from .model import Evaluator, Model, Usage
 from .schedule import Schedule
 from .tableaus import Method
@@ -17,7 +17,8 @@ from .tolerances import Accuracy, Tolerances
 
 T = TypeVar("T")
 
-# The columns of a report that count accepted steps, rejected steps and evaluations.
+STATUS = Progress._fields.index("status")  # its column in a report
+# The columns that count accepted steps, rejected steps and evaluations.
 COUNTS = slice(Progress._fields.index("steps"), Progress._fields.index("evaluations") + 1)
 # The memory that stored steps may take before an adjoint turns to checkpoints by itself.
 STORAGE_BYTES = 256 * 2**20
@@ -130,6 +131,11 @@ class Outcome(NamedTuple):
     @property
     def progress(self) -> Progress:
         return Progress._make(self.report.T)
+
+    @property
+    def all_stiff(self) -> bool:
+        """Whether the stiff method will replace all of it."""
+        return set(self.report[:, STATUS].tolist()) == {SolveStatus.STIFF}
 
 
 class Derivatives(Protocol):

@@ -14,7 +14,7 @@ from .._native.run import NativeRun
 from .._ode import tolerances
 from .._ode.controller import Progress, SolveStatus
 from .._ode.tableaus import RODAS5P
-from .._ode.task import COUNTS, Outcome, Run, Task
+from .._ode.task import COUNTS, STATUS, Outcome, Run, Task
 from .._sensitivities.strategies import SENSITIVITIES
 
 Members = NDArray[np.bool_]
@@ -28,14 +28,13 @@ class Plan(NamedTuple):
     sensitivity: str
 
 
-class Result(NamedTuple):
+class Retried(NamedTuple):
     outcome: Outcome
     stiff: Members | None = None  # which members the stiff method took over
 
     def method_name(self, task: Task) -> str:
-        if self.stiff is None or not self.stiff.any():
-            return task.method.name
-        return RODAS5P.name if self.stiff.all() else f"{task.method.name}+{RODAS5P.name}"
+        switched = {False} if self.stiff is None else set(self.stiff.tolist())
+        return "+".join(RODAS5P.name if stiff else task.method.name for stiff in sorted(switched))
 
 
 def run(task: Task, plan: Plan) -> tuple[Outcome, str]:
@@ -44,9 +43,9 @@ def run(task: Task, plan: Plan) -> tuple[Outcome, str]:
     if outcome.complete:
         return outcome, task.method.name
     result = _switch_method(task, plan, outcome)
-    if not result.outcome.complete:
-        result = _improve_guesses(task, plan, result)
-        result = _follow_regrowth(task, plan, result)
+    if result.outcome.complete:
+        return result.outcome, result.method_name(task)
+    result = _follow_regrowth(task, plan, _improve_guesses(task, plan, result))
     outcome, at = result.outcome, result.outcome.progress
     at.status[at.status == SolveStatus.INACCURATE] = SolveStatus.DONE
     if (at.gradient_unchecked[at.status == SolveStatus.DONE] > 0).any():
@@ -66,25 +65,26 @@ def _run_once(task: Task, plan: Plan) -> Outcome:
     if not (task.differentiated or (task.model.opaque and torch.is_grad_enabled())):
         return engine.forward(keep=False)
     outcome = sensitivity.solve(engine)
-    superseded = not outcome.complete and (outcome.progress.status == SolveStatus.STIFF).all()
+    superseded = not outcome.complete and outcome.all_stiff
     if superseded or not (task.differentiated or task.needs_gradient):
         return outcome
     return sensitivity.differentiable(engine, outcome)
 
 
 def _finished(at: Progress) -> Members:
-    return np.isin(at.status, (SolveStatus.DONE, SolveStatus.INACCURATE))
+    return (at.status == SolveStatus.DONE) | (at.status == SolveStatus.INACCURATE)
 
 
 def _select(task: Task, members: Members) -> Task:
-    return task if members.all() else task.select(torch.from_numpy(np.flatnonzero(members)))
+    return task if all(members.tolist()) else task.select(torch.from_numpy(np.flatnonzero(members)))
 
 
 def _merged(first: Outcome, members: Members, second: Outcome) -> Outcome:
     """The first outcome with those of some members replaced. Their counts add up."""
-    second.report[:, COUNTS] += first.report[members, COUNTS]
-    if members.all():
+    if len(second.report) == len(first.report):
+        second.report[:, COUNTS] += first.report[:, COUNTS]
         return second
+    second.report[:, COUNTS] += first.report[members, COUNTS]
     report, device = first.report.copy(), first.ys.device
     report[members], index = second.report, torch.from_numpy(np.flatnonzero(members)).to(device)
     ys, ends, peaks = (
@@ -94,39 +94,41 @@ def _merged(first: Outcome, members: Members, second: Outcome) -> Outcome:
     return Outcome(ys, report, ends, peaks, bool((Progress._make(report.T).status == SolveStatus.DONE).all()))
 
 
-def _switch_method(task: Task, plan: Plan, outcome: Outcome) -> Result:
+def _switch_method(task: Task, plan: Plan, outcome: Outcome) -> Retried:
     """Starting again wastes few steps, since stiffness shows early, and leaves one method in each gradient."""
-    stiff = outcome.progress.status == SolveStatus.STIFF
-    if not stiff.any():
-        return Result(outcome)
-    task = replace(task, limits=task.limits._replace(stiff_steps=math.inf))
-    outcome = _merged(outcome, stiff, _run_once(_select(replace(task, method=RODAS5P), stiff), plan))
+    stiff = outcome.report[:, STATUS] == SolveStatus.STIFF.value
+    if True not in stiff.tolist():
+        return Retried(outcome)
+    limits = task.limits._replace(stiff_steps=math.inf)
+    outcome = _merged(outcome, stiff, _run_once(_select(replace(task, method=RODAS5P, limits=limits), stiff), plan))
+    if outcome.complete:
+        return Retried(outcome, stiff)
     # The stiff method's stages can leave f's domain where the explicit method's do not, and a jump of f can hold it up.
     back = stiff & np.isin(outcome.progress.status, (SolveStatus.NOT_FINITE, SolveStatus.MAX_STEPS))
     if back.any():
-        explicit = _run_once(_select(task, back), plan)
+        explicit = _run_once(_select(replace(task, limits=limits), back), plan)
         if _finished(explicit.progress).any():
             outcome, stiff = _merged(outcome, back, explicit), stiff & ~back
-    return Result(outcome, stiff)
+    return Retried(outcome, stiff)
 
 
-def _solve_again(task: Task, plan: Plan, members: Members, **changes: object) -> Result:
+def _solve_again(task: Task, plan: Plan, members: Members, **changes: object) -> Retried:
     """Some members alone, with other tolerances."""
     task = _select(replace(task, tolerances=replace(task.tolerances, **changes), derived={}), members)  # type: ignore[arg-type]
     return _switch_method(task, plan, _run_once(task, plan))
 
 
-def _replaced(first: Result, members: Members, second: Result) -> Result:
+def _replaced(first: Retried, members: Members, second: Retried) -> Retried:
     stiff = np.zeros_like(members) if first.stiff is None else first.stiff.copy()
     stiff[members] = False if second.stiff is None else second.stiff
-    return Result(_merged(first.outcome, members, second.outcome), stiff)
+    return Retried(_merged(first.outcome, members, second.outcome), stiff)
 
 
 def _host(x: object) -> NDArray[np.float64]:
     return torch.as_tensor(x).detach().cpu().double().numpy()
 
 
-def _improve_guesses(task: Task, plan: Plan, result: Result) -> Result:
+def _improve_guesses(task: Task, plan: Plan, result: Retried) -> Retried:
     """Components that started at zero and stayed far smaller than the rest get an atol from their own peaks."""
     if not task.tolerances.automatic:
         return result
@@ -142,7 +144,7 @@ def _improve_guesses(task: Task, plan: Plan, result: Result) -> Result:
     return result
 
 
-def _follow_regrowth(task: Task, plan: Plan, result: Result) -> Result:
+def _follow_regrowth(task: Task, plan: Plan, result: Retried) -> Retried:
     """Solve by rtol alone where atol may have hidden something. A user's atol is kept, and only warned of."""
     at, given = result.outcome.progress, not task.tolerances.automatic
     # A failure may come from the noise that a guess allowed.
