@@ -9,7 +9,7 @@ from torch import Tensor
 from .._checkpoints import Checkpoints
 from .._ode.model import changed
 from .._ode.steps import Step
-from .._ode.task import STORAGE_BYTES, Outcome, Task
+from .._ode.task import STORAGE_BYTES, Outcome, Task, is_poorly_conditioned
 from .bundles import Bundle, stretches
 from .forward import integrate
 from .graphs import DYDT, OUTPUTS, Parts, RoundGraph, Y, add_to
@@ -31,7 +31,7 @@ class EagerRun:
         self._rounds: list[Round] = []
         carry_bytes = 2 * (task.members or 1) * task.size * task.y0.element_size()
         self._checkpoints = Checkpoints[Carry](task.checkpoints or STORAGE_BYTES // carry_bytes)
-        self._end = task.y0.detach()
+        self._end, self._may_bundle = task.y0.detach(), True
 
     def forward(self, keep: bool) -> Outcome:
         """Without `keep`, autograd records the accepted steps if it is on."""
@@ -43,6 +43,8 @@ class EagerRun:
         with torch.set_grad_enabled(torch.is_grad_enabled() and not keep):
             outcome = integrate(self.stepper, remember if keep else None)
         self._end = _sample(outcome.ends[0]).clone()
+        # A bundle finds its tangents from adjoints, which lose digits over very many time constants.
+        self._may_bundle = not is_poorly_conditioned(self.task, outcome)
         return outcome
 
     def accepted_steps(self) -> Iterator[tuple[StepPlan, StepStart, Step]]:
@@ -138,7 +140,7 @@ class EagerRun:
 
     def _bundles(self, sources: Tensors, reverse: bool) -> Iterator[_Link]:
         carries, parts = self._checkpoints.everything(), stretches(self.task, self._rounds)
-        if carries is None or not parts:
+        if carries is None or not parts or not self._may_bundle:
             raise _NotBundled
         ends, doubts = [*(carry.y for carry in carries[1:]), self._end], []
         for stretch in reversed(parts) if reverse else parts:

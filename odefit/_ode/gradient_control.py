@@ -57,7 +57,7 @@ class OffsetSizes(NamedTuple):
     def of(cls, accuracy: Accuracy) -> "OffsetSizes":
         resolution = accuracy.eps / accuracy.rtol
         share = min(max(ROUNDING_HEADROOM * resolution, 1e-3), 1.0)
-        excitation = EXCITATION * accuracy.rtol * max(share, 8e3 * resolution)  # at least 8 ulps
+        excitation = EXCITATION * accuracy.rtol * max(share, 32e3 * resolution)  # at least 32 ulps
         return cls(MAX_OFFSET * share, excitation, ROUNDING_ULPS * resolution)
 
 
@@ -146,13 +146,16 @@ def compare(
     size: Vector, allowed: Vector, at: Progress,
 ) -> tuple[Norms, Vector]:  # fmt: skip
     """Also returns the `activity` as it will be if the step is accepted."""
-    offset, weight, per_allowed = abs(sizes.offset * shadow.trust), 1 / size, 1 / allowed
+    offset, per_allowed = abs(sizes.offset * shadow.trust), 1 / allowed
     activity = vp.minimum(vp.maximum(abs(state.error) * per_allowed, ACTIVITY_DECAY * activity), MAX_ACTIVITY)
     least = xp.maximum(AT_REST * offset, sizes.noise) * relaxation(xp, at)
     share = vp.maximum(vp.factor(offset * (1 / MAX_OFFSET)) * activity, vp.factor(least))
-    error = vp.rms((beside.error - state.error) * per_allowed / share)
-    eigenvalue = vp.norm_ratio(*((a - b) * weight for a, b in zip(beside.probe, state.probe, strict=True)))
-    return Norms(error, vp.rms((beside.end - state.end) * weight), eigenvalue), activity
+    per_allowed = per_allowed / share
+    error = (beside.error - state.error) * per_allowed
+    # The eigenvalue is wanted for the components that limit the step, however small their offsets are.
+    limiting = error * per_allowed
+    eigenvalue = vp.norm_ratio(*((a - b) * limiting for a, b in zip(beside.probe, state.probe, strict=True)))
+    return Norms(vp.rms(error), vp.rms((beside.end - state.end) / size), eigenvalue), activity
 
 
 def combine(

@@ -18,6 +18,7 @@ from .tolerances import Accuracy, Tolerances
 T = TypeVar("T")
 
 STATUS = Progress._fields.index("status")  # its column in a report
+_TIME_CONSTANTS = Progress._fields.index("time_constants")
 # The columns that count accepted steps, rejected steps and evaluations.
 COUNTS = slice(Progress._fields.index("steps"), Progress._fields.index("evaluations") + 1)
 # The memory that stored steps may take before an adjoint turns to checkpoints by itself.
@@ -136,6 +137,14 @@ class Outcome(NamedTuple):
     def all_stiff(self) -> bool:
         """Whether the stiff method will replace all of it."""
         return set(self.report[:, STATUS].tolist()) == {SolveStatus.STIFF}
+
+
+def is_poorly_conditioned(task: Task, outcome: Outcome, allowed: float = 10.0) -> bool:
+    """Whether rounding may move an adjoint by more than `allowed` times rtol. See `_sensitivities.conditioning`."""
+    if not task.method.implicit:
+        return False
+    time_constants: float = max(outcome.report[:, _TIME_CONSTANTS].tolist())
+    return time_constants * torch.finfo(task.y0.dtype).eps > allowed * task.tolerances.rtol
 
 
 class Derivatives(Protocol):

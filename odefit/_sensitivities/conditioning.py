@@ -12,21 +12,13 @@ from torch import Tensor
 
 from .._errors import warn
 from .._ode.gradient_control import pattern
-from .._ode.task import Derivatives, Outcome, Run, Task
+from .._ode.task import Derivatives, Outcome, Run, Task, is_poorly_conditioned
 from . import forward
 
-_ALLOWED = 10.0  # times rtol: how far rounding may move a gradient
-_CERTAIN_RISK = 1e2  # the bound is seldom reached, so without a check only this much more is worth a warning
-
-
-def _risk(task: Task, outcome: Outcome) -> float:
-    """The bound on the rounding error, in units of what is allowed."""
-    time_constants = float(outcome.progress.time_constants.max())
-    return time_constants * torch.finfo(task.y0.dtype).eps / (_ALLOWED * task.tolerances.rtol)
-
-
-def is_poor(task: Task, outcome: Outcome) -> bool:
-    return task.method.implicit and _risk(task, outcome) > 1
+# How far two ways to a gradient may differ, in units of rtol. Errors can cancel in the check, so the one that only
+# costs time is strict.
+_STRICT, _TOLERABLE = 0.1, 10.0
+_UNCHECKED_BOUND = 1e3  # likewise. The bound is seldom reached, so without a check only this is worth a warning
 
 
 def _warn(remedy: str) -> None:
@@ -38,7 +30,7 @@ def _warn(remedy: str) -> None:
 
 def warn_if_poor(task: Task, outcome: Outcome, name: str) -> None:
     """For a sensitivity that has no check."""
-    if task.method.implicit and _risk(task, outcome) > _CERTAIN_RISK:
+    if is_poorly_conditioned(task, outcome, _UNCHECKED_BOUND):
         _warn(f'sensitivity={name!r} cannot check for that; "adjoint" does.')
 
 
@@ -52,7 +44,9 @@ def _directions(task: Task, needs: Sequence[bool]) -> list[Tensor | None]:
     ]
 
 
-def _agree(run: Run, cotangent: Tensor, gradients: Sequence[Tensor | None], needs: Sequence[bool]) -> bool:
+def _agree(
+    run: Run, cotangent: Tensor, gradients: Sequence[Tensor | None], needs: Sequence[bool], allowed: float
+) -> bool:
     """The dot product test: <cotangent, J v> by a tangent, against <gradient, v>."""
     direction = _directions(run.task, needs)
     [tangent] = run.jvp([direction], needs)
@@ -63,7 +57,7 @@ def _agree(run: Run, cotangent: Tensor, gradients: Sequence[Tensor | None], need
         if x is not None and v is not None
     ]
     terms = torch.cat([-pushed, *pulled])
-    return not terms.sum().abs() > _ALLOWED * run.task.tolerances.rtol * terms.abs().sum()
+    return not terms.sum().abs() > allowed * run.task.tolerances.rtol * terms.abs().sum()
 
 
 _LOST = "End ts once the solution is at rest, or eliminate a conserved total from the model."
@@ -74,7 +68,7 @@ def checked_jacobian(run: Run) -> Derivatives:
     needs = [x is not None and x.requires_grad for x in task.tensors]
     cotangent = torch.from_numpy(pattern(torch.Size(task.output_shape).numel())).to(task.y0.dtype).to(task.y0.device)
     cotangent = cotangent.view(task.output_shape)
-    if not _agree(run, cotangent, jacobian.vjp(cotangent, needs), needs):
+    if not _agree(run, cotangent, jacobian.vjp(cotangent, needs), needs, _TOLERABLE):
         _warn(_LOST)
     return jacobian
 
@@ -88,11 +82,10 @@ class CheckedAdjoint:
     def vjp(self, cotangent: Tensor, needs: Sequence[bool]) -> list[Tensor | None]:
         run = self._run
         gradients = run.vjp(cotangent, needs)
-        if _agree(run, cotangent, gradients, needs):
+        if _agree(run, cotangent, gradients, needs, _STRICT):
             return gradients
         if forward.fits(run.task):
             gradients = forward.Jacobian(run).vjp(cotangent, needs)
-            if _agree(run, cotangent, gradients, needs):
-                return gradients
-        _warn(_LOST)
+        if not _agree(run, cotangent, gradients, needs, _TOLERABLE):
+            _warn(_LOST)
         return gradients

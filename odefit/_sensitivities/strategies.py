@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
-from .._ode.task import Derivatives, Outcome, Run, Task
+from .._ode.task import Derivatives, Outcome, Run, Task, is_poorly_conditioned
 from . import conditioning, continuous, forward
 from .attach import attach
 
@@ -38,7 +38,7 @@ class DiscreteAdjoint(Sensitivity):
         return run.forward(keep=True)
 
     def derivatives(self, run: Run, outcome: Outcome) -> Derivatives:
-        return conditioning.CheckedAdjoint(run) if conditioning.is_poor(run.task, outcome) else run
+        return conditioning.CheckedAdjoint(run) if is_poorly_conditioned(run.task, outcome) else run
 
 
 class ForwardMode(Sensitivity):
@@ -49,7 +49,7 @@ class ForwardMode(Sensitivity):
 
     def derivatives(self, run: Run, outcome: Outcome) -> Derivatives:
         with torch.no_grad():
-            if conditioning.is_poor(run.task, outcome):
+            if is_poorly_conditioned(run.task, outcome):
                 return conditioning.checked_jacobian(run)
             return forward.Jacobian(run)
 

@@ -102,3 +102,9 @@ def test_ctrl_c_gets_through_a_native_solve(y0, monkeypatch):
     with pytest.raises(KeyboardInterrupt):
         spin(1e12)  # days of work
     assert spin(1.0).ok.all()
+
+
+def test_a_singularity_in_time_is_not_blamed_on_the_state():
+    error = failure(lambda t, y: [-(t**-0.3) * y[0], y[0].sqrt() - y[1]], [1.0, 0.0], [0, 1])
+    assert "finite just after it" in str(error)
+    assert "has reached zero" not in str(error)

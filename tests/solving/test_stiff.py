@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from odefit import Batched, SolveError, solve
+from odefit import Batched, Dose, SolveError, solve
 from odefit._native import kernel
 from tests.problems import (
     close,
@@ -143,3 +143,43 @@ def test_auto_goes_back_when_the_stiff_method_leaves_the_domain():
         return [t * t - y[0], y[0].sqrt() - y[1] ** 1.5, -2000 * (y[2] - 1)]
 
     close(solve(f, [0, 0, 0], [0, 2]).ys, solve(f, [0, 0, 0], [0, 2], method="dopri5").ys, rtol=1e-5)
+
+
+def receptor(t, y, k):
+    """A slow cascade beside a fast species that rests."""
+    return [-0.1 * y[0], y[0] - 0.3 * y[1] * y[2], k * (1 - y[2])]
+
+
+def capped(t, n, most):
+    return n * torch.tanh((most - n).clamp(min=0)) - 0.002 * n
+
+
+def oral(t, y, absorption):
+    return [-absorption * y[0], absorption * y[0] - 0.1 * y[1]]
+
+
+RACES = {
+    "a mode at rest": (receptor, [1, 0, 1], 100, [3.0, 30.0, 1e4], {"rtol": 1e-8, "atol": 1e-12}),
+    "van der Pol": (lambda t, y, mu: [y[1], mu * ((1 - y[0] ** 2) * y[1] - y[0])], [2, 0], 3, [1.0, 100.0, 1e4], {}),
+    "tight tolerances": (prothero_robinson, 0.0, 10, [100.0, 1e3], {"rtol": 1e-10}),
+    "doses": (oral, [0, 0], 120, [1.0, 100.0, 1e4], {"doses": [Dose(np.arange(0, 120, 12), 100.0)]}),
+    "a sharp cap": (capped, 1e3, 100, [1e5], {}),
+}
+
+
+@pytest.mark.parametrize("make", [double, leaf], ids=["value", "gradient"])
+@pytest.mark.parametrize("name", RACES)
+def test_auto_takes_at_most_about_twice_the_steps_of_the_better_method(name, make):
+    f, y0, end, rates, options = RACES[name]
+    for rate in rates:
+        auto, *others = (
+            solve(f, y0, [0, end], make(rate), method=method, on_failure="nan", **options).stats.steps
+            for method in ("auto", "tsit5", "stiff")
+        )
+        assert auto <= 2 * min(others) + 80
+
+
+def test_auto_never_advises_the_stiff_method():
+    with pytest.raises(SolveError, match="max_steps") as caught:
+        solve(robertson, [1, 0, 0], [0, 1e4], RATES, max_steps=60)
+    assert "stiff" not in str(caught.value)
