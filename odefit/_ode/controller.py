@@ -68,6 +68,7 @@ class Progress(NamedTuple):
     stiff_steps: Scalar = 0.0  # those that stability limited
     chatter: Scalar = 0.0  # recent rejections since the state last moved
     time_constants: Scalar = 0.0  # the sum of h times the largest eigenvalue, for the stiff method
+    by_atol: Scalar = 0.0  # 1 once atol has outweighed rtol for some component
     # Set at the end:
     guess_error: Scalar = 0.0  # above 1 if the guess for an automatic atol was too large; 0 if no step relied on it
     regrowth: Scalar = 0.0  # above 1 if a component may have grown back from its own error

@@ -114,11 +114,14 @@ def advance(engine: Engine) -> None:
         vp.rms(trial.error * weight + (trial.end - trial.end)),  # NaN if the end is not finite
         vp.norm_ratio(*(x * weight for x in trial.probe)),
         vp.rms((trial.end - y) * weight),
+        vp.rms(vp.where(_is_by_atol(engine, size, allowed), engine.pattern, 0.0)),
     )
-    error, eigenvalue, move = _with_gradient_error(engine, trial, allowed, h, norms)
+    error, eigenvalue, move, by_atol = _with_gradient_error(engine, trial, allowed, h, norms)
 
     accepted, rejected = engine.running & (error <= 1), engine.running & ~(error <= 1)
-    engine.when(accepted, lambda: _learn_scales(engine, trial, size, allowed, h, accepted))
+    engine.update(accepted, scales=engine.scales._replace(peak=vp.maximum(engine.scales.peak, size)))
+    watched = accepted & (by_atol + at.by_atol > 0)
+    engine.when(watched, lambda: _watch_atol(engine, trial, size, allowed, h, watched))
     if engine.automatic:
         engine.when(rejected, lambda: _allow_unavoidable_errors(engine, trial, h, rejected))
     engine.commit(_accept_or_reject(engine, target, error, eigenvalue, move))
@@ -129,10 +132,12 @@ def finish(engine: Engine, members: Scalar) -> None:
     if not engine.method.adaptive:
         return
     xp, vp, at, scales = engine.xp, engine.vp, engine.at, engine.scales
-    guess_error, regrowth = engine.read_norms(
-        vp.rms(tolerances.relative_guess_error(vp, engine.accuracy, scales)),
-        vp.rms(scales.regrowth / tolerances.MAX_REGROWTH),
-    )
+
+    def read() -> Sequence[Scalar]:
+        guess_error = tolerances.relative_guess_error(vp, engine.accuracy, scales)
+        return engine.read_norms(vp.rms(guess_error), vp.rms(scales.regrowth * (1 / tolerances.MAX_REGROWTH)))
+
+    guess_error, regrowth = engine.when(at.by_atol > 0, read, at.guess_error, at.regrowth)
     unchecked = xp.where(gradient_control.is_active(engine.shadow), 0.0, 1.0)
     doubtful = controller.is_at(at, SolveStatus.DONE) & ((guess_error > 1) | (regrowth > 1) | (unchecked > 0))
     status = xp.where(doubtful, float(SolveStatus.INACCURATE), at.status)
@@ -188,12 +193,17 @@ def _accept_or_reject(engine: Engine, target: Scalar, *norms: Scalar) -> Scalar:
     return accepted
 
 
-def _learn_scales(engine: Engine, trial: Trial, size: Vector, allowed: Vector, h: Scalar, accepted: Scalar) -> None:
-    vp, scales = engine.vp, engine.scales._replace(peak=engine.vp.maximum(engine.scales.peak, size))
+def _is_by_atol(engine: Engine, size: Vector, allowed: Vector) -> Vector:
+    return allowed > 2 * engine.vp.factor(engine.accuracy.rtol) * size
+
+
+def _watch_atol(engine: Engine, trial: Trial, size: Vector, allowed: Vector, h: Scalar, accepted: Scalar) -> None:
+    """Keep the evidence of what the absolute tolerance has allowed."""
+    vp = engine.vp
+    engine.update(accepted, at=engine.at._replace(by_atol=0 * h + 1))
     if engine.automatic:
-        scales = tolerances.with_guess_error(vp, scales, abs(trial.error), allowed)
-    engine.update(accepted, scales=scales)
-    by_atol = tolerances.is_sunk(engine.scales, size) & (allowed > 2 * vp.factor(engine.accuracy.rtol) * size)
+        engine.update(accepted, scales=tolerances.with_guess_error(vp, engine.scales, abs(trial.error), allowed))
+    by_atol = tolerances.is_sunk(engine.scales, size) & _is_by_atol(engine, size, allowed)
 
     def follow_sunk_components() -> None:
         excess, rate = vp.where(by_atol, abs(trial.error), 0.0), abs(trial.end - engine.y) / vp.factor(h)
@@ -227,7 +237,7 @@ def _with_gradient_error(
     xp, vp, count = engine.xp, engine.vp, len(Norms._fields)
     [active] = engine.keep(engine.running & engine.controls_gradient & gradient_control.is_active(engine.shadow))
     measured = engine.when(active, lambda: _step_shadow(engine, trial, allowed, active))
-    error, eigenvalue, move, *compared = engine.read_norms(*norms, *measured[:count])
+    error, eigenvalue, move, by_atol, *compared = engine.read_norms(*norms, *measured[:count])
 
     def retreat() -> None:
         shadow, perturbation = gradient_control.retreated(engine.shadow, engine.perturbation)
@@ -243,7 +253,7 @@ def _with_gradient_error(
         larger = (found.eigenvalue > eigenvalue) | ~is_finite(eigenvalue)
         return combined, xp.where(larger, found.eigenvalue, eigenvalue)
 
-    return [*engine.when(active, combine, error, eigenvalue), move]
+    return [*engine.when(active, combine, error, eigenvalue), move, by_atol]
 
 
 def _step_shadow(engine: Engine, trial: Trial, allowed: Vector, active: Scalar) -> Sequence[Any]:

@@ -10,7 +10,7 @@ import torch
 
 from odefit import Batched, OdefitWarning, SolveError, solve
 from odefit._ode import gradient_control
-from tests.problems import close, double, each_engine, gradient, leaf
+from tests.problems import close, double, each_engine, gradient, leaf, predation
 
 
 class Case(NamedTuple):
@@ -83,9 +83,8 @@ TERMS = {
     "AT_REST": (1e5, Case(forcing(1e9), 1e9, 5, 0.0, forced(0.1, 6, 5)), 1e-6, 300),
     "MAX_ACTIVITY": (0, Case(rectified, [1.0, 0.0, 1.0], 4 * math.pi, 1.0, 8.0), 1e-4, 170),
     "ACTIVITY_DECAY": (0, NOISY, 1e-3, 100),
-    "MAX_RELIEF": (0, NOISY, 1e-3, 100),
     "ROUNDING_ULPS": (0, Case(relaxation, 1.0, 10, 1.0, 1.0, {"rtol": 1e-6}, torch.float32), 1e-4, 60),
-    "MAX_RELAXATION": (1, Case(cancelling(1e6), 2.0, 10, 1.0, 1.0), 1e-5, 1200),
+    "MAX_RELAXATION": (1, Case(cancelling(3e6), 2.0, 10, 1.0, 1.0), 1e-5, 1000),
     "WEAK_INPUT": (1e300, Case(forcing(1e9), 1e9, 5, 1e-3, forced(0.1, 6, 5)), 1e-6, 300),
     "CALIBRATION_SPACING": (1e9, Case(forcing(1.0), 1.0, 10, 1e-5, forced(0.1, 6, 10)), 2e-8, 400),
     "MAX_FAILURES": (1e9, TINY, 1e-5, 120),
@@ -103,17 +102,32 @@ def test_a_term_is_needed(name, monkeypatch):
 
 @pytest.mark.parametrize(
     ("name", "off", "other"),
-    [("MAX_CHATTER", 1e9, lambda x: -(x - 1).sign()), ("MIN_STEP", 0, lambda x: (-((x - 1) ** 2)).sqrt())],
+    [
+        ("MAX_CHATTER", 1e9, lambda t, x: -(x - 1).sign()),
+        ("MIN_STEP", 0, lambda t, x: (-((x - 1) ** 2) * (t > 99)).sqrt()),
+    ],
 )
 def test_a_shadow_that_cannot_follow_ends_no_solve_and_is_reported(name, off, other, monkeypatch):
+    def f(t, y, c):
+        return [other(t, y[0]), -3 * (y[1] - c)]
+
     def run():
-        return solve(beside(other), [1.0, 1.0], [0, 10], leaf(1.0), method="tsit5", max_steps=300, engine="torch")
+        return solve(f, [1.0, 1.0], [0, 100], leaf(1.0), method="tsit5", max_steps=300, engine="torch")
 
     with pytest.warns(OdefitWarning, match="gradient's error could not be controlled"):
         close(run().ys[-1], [1, 1])
     monkeypatch.setattr(gradient_control, name, off)
     with warnings.catch_warnings(action="ignore"), pytest.raises(SolveError):
         run()
+
+
+def test_the_relief_leaves_the_steps_of_a_moving_problem_alone(monkeypatch):
+    def ys(make):
+        return solve(predation, [1.0, 1.0], [0, 4], make([1.5, 1, 3, 1]), rtol=1e-5, engine="torch").ys
+
+    assert torch.equal(ys(double), ys(leaf))
+    monkeypatch.setattr(gradient_control, "MAX_RELIEF", 0)
+    assert not torch.equal(ys(double), ys(leaf))
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32], ids=str)
