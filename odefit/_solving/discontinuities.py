@@ -12,10 +12,12 @@ from torch import Tensor
 from .._inputs import to_tensor
 from .._tracing.rhs import Rhs
 from .._tracing.switches import SignalCall, Switches, affine_parts, find_switches, is_tabulated
-from .._tracing.trace import Trace, assemble
+from .._tracing.time_dependence import Chains, Probe
+from .._tracing.trace import T_SLOT, Y_SLOT, Trace, assemble
 from .discontinuity_search import MAX_SWITCHES, Found, NotSearchable, search, too_many_switches
+from .monotone_pulses import pulses_of_chains
 from .output_sampling import condensed, find_bumps, operand_travel, sample_times, typical_state
-from .probing import Prober, for_each_member
+from .probing import FAILURES, Prober, for_each_member
 from .time_grid import EPS64, Array, TimeGrid, Times, join
 
 _CPU = torch.device("cpu")
@@ -49,21 +51,76 @@ class Discontinuities(NamedTuple):
     pulses: list[Times]  # where f is smooth, but a long step would miss something
 
     @property
+    def searched(self) -> tuple[Hashable, ...]:
+        """Equal just where the switches and the pulses are."""
+        return len(self.switches), *((x.values.shape, x.values.tobytes(), x.eps) for x in self.switches + self.pulses)
+
+    @property
     def times(self) -> list[Times]:
         return [*(each.times for each in self.roots), *self.switches, *self.pulses]
 
 
 def find_discontinuities(rhs: Rhs, grid: TimeGrid, adaptive: bool) -> Discontinuities:
-    """Pulses are looked for only if the steps are `adaptive`, as fixed ones are the user's choice."""
+    """Pulses are looked for only if the steps are `adaptive`, as fixed ones are the user's choice.
+
+    The roots of a traced f may be left to `with_roots`.
+    """
     trace = rhs.trace
     if trace is None:
         found, needs_samples = _explore_branches(rhs, grid, adaptive)
+    elif (pulses := _evident_pulses(rhs, trace, grid, adaptive)) is not None:
+        return Discontinuities([], [], pulses)
     else:
         switches = find_switches(trace)
         found, needs_samples = _analyse(rhs, trace, switches, grid, adaptive), switches.in_time.samples is not None
     if adaptive and needs_samples and grid.has_inner_outputs:
         found.pulses.extend(_sample_outputs(rhs, grid, found.times))
     return found
+
+
+def with_roots(found: Discontinuities, rhs: Rhs, grid: TimeGrid) -> Discontinuities:
+    if found.roots or rhs.trace is None:
+        return found
+    return found._replace(roots=_solve_for_roots(rhs, rhs.trace, find_switches(rhs.trace), grid))
+
+
+def _evident_pulses(rhs: Rhs, trace: Trace, grid: TimeGrid, adaptive: bool) -> list[Times] | None:
+    """The pulses, if neither the search nor the samples are needed. A fit asks this in every solve."""
+    in_time = find_switches(trace).in_time
+    if in_time.chains is None:
+        return None
+    if not adaptive or grid.longest == 0:
+        return []
+    if in_time.activations and grid.has_inner_outputs and _travel(rhs, in_time.activations, grid) > 2 * STEP_TRAVEL:
+        return None
+    return _chain_pulses(rhs, trace, in_time.chains, grid) if in_time.chains.links else []
+
+
+def _chain_pulses(rhs: Rhs, trace: Trace, chains: Chains, grid: TimeGrid) -> list[Times] | None:
+    chosen = chains.ends[0].inputs
+    batched = [trace.batched[i] for i in chosen]
+    spans = grid.spans if any(batched) else grid.hull
+    state = torch.zeros(rhs.shape, dtype=torch.float64, device=_CPU)  # only its shape can matter
+    shared = [*zip(trace.numbers, rhs.numbers, strict=True), (Y_SLOT, state)]
+
+    def operands(span: Tensor, *inputs: Tensor) -> list[Tensor]:
+        given = [*shared, *zip((trace.inputs[i] for i in chosen), inputs, strict=True)]
+        early, late = (end.trace.run([*given, (T_SLOT, t)]) for end, t in zip(chains.ends, span.unbind(), strict=True))
+        return [torch.stack([early[link.operand], late[link.operand]]) for link in chains.links]
+
+    times = torch.from_numpy(spans if len(spans) > 1 else spans[0])
+    inputs = _on_host([x.detach() for x in member_inputs(rhs, trace, chosen)])
+    try:
+        ends = for_each_member(operands, [times, *inputs], [len(spans) > 1, *batched])
+    except FAILURES:
+        return None
+    found = pulses_of_chains(chains.links, [x.numpy().reshape(len(x), 2, -1) for x in ends], spans)
+    return None if found is None else _as_times(found, len(ends[0]))
+
+
+def _travel(rhs: Rhs, activations: Probe, grid: TimeGrid) -> float:
+    inputs = member_inputs(rhs, activations.trace, activations.inputs, rounded=True)
+    return operand_travel(Prober(activations, inputs, rhs.numbers, typical_state(rhs.y0)), grid.spans)
 
 
 def member_inputs(rhs: Rhs, trace: Trace, positions: Sequence[int], rounded: bool = False) -> list[Tensor]:
@@ -92,14 +149,14 @@ def _as_times(found: Found, rows: int) -> list[Times]:
 
 
 def _analyse(rhs: Rhs, trace: Trace, switches: Switches, grid: TimeGrid, adaptive: bool) -> Discontinuities:
-    roots = _solve_for_roots(rhs, trace, switches, grid) if switches.crossings or switches.signals else []
+    roots = _solve_for_roots(rhs, trace, switches, grid)
     in_time = switches.in_time
     if in_time.indicators is None or grid.longest == 0 or not (adaptive or in_time.has_switches):
         return Discontinuities(roots, [], [])
     inputs = _on_host(member_inputs(rhs, trace, in_time.indicators.inputs))
     prober = Prober(in_time.indicators, inputs, rhs.numbers, torch.zeros(rhs.shape, dtype=torch.float64, device=_CPU))
-    rows, spans = prober.members, np.sort(join([grid.origin, grid.ends]), axis=1)
-    spans = np.broadcast_to(spans, (rows, 2)) if rows > 1 else np.array([[spans.min(), spans.max()]])
+    rows = prober.members
+    spans = np.broadcast_to(grid.spans, (rows, 2)) if rows > 1 else grid.hull
     known = join([np.empty((rows, 0)), *(x.times.values[:rows] for x in roots if x.position in in_time.cuts)])
     try:
         found = search(prober, in_time.roles, spans, Found(np.repeat(np.arange(rows), known.shape[1]), known.ravel()))
@@ -120,6 +177,8 @@ def _roots(offset: Tensor, slope: Tensor, eps: float, **details: Any) -> Roots:
 
 
 def _solve_for_roots(rhs: Rhs, trace: Trace, switches: Switches, grid: TimeGrid) -> list[Roots]:
+    if not (switches.crossings or switches.signals):
+        return []
     chosen = switches.affine.inputs
     tensors = member_inputs(rhs, trace, chosen)
     eps = max([EPS64, *(torch.finfo(x.dtype).eps for x in tensors if x.is_floating_point())])
@@ -195,8 +254,7 @@ def _sample_outputs(rhs: Rhs, grid: TimeGrid, known: list[Times]) -> list[Times]
         values, anywhere = _call_at(rhs, times[0], state)[None], True
     else:
         if in_time.activations:
-            inputs = member_inputs(rhs, trace, in_time.activations.inputs, rounded=True)
-            travel = operand_travel(Prober(in_time.activations, inputs, rhs.numbers, state), times)
+            travel = _travel(rhs, in_time.activations, grid)
             if travel > STEP_TRAVEL * times.shape[1]:
                 return every_output
             if travel > 2 * STEP_TRAVEL:  # the state may move a transition to any time

@@ -275,8 +275,15 @@ class _Search:
         members, columns, times, widths, heights = map(np.concatenate, zip(*self._peaks, strict=True))
         highest, lowest = self._highest[members, columns], self._lowest[members, columns]
         kept = (heights > highest - NEGLIGIBLE) & (heights > lowest + QUIET) & (highest < _HUGE) & (widths < np.inf)
-        widths = widths[kept, None]
-        # On a grid of powers of two, neighbouring peaks share their breakpoints, as the units of a network do.
-        spacing = 2.0 ** np.floor(np.log2(widths / 2))
-        around = np.round((times[kept, None] + widths * (-1, 0, 1)) / spacing) * spacing
-        return Found(np.repeat(members[kept], 3), around.ravel())
+        return around_peaks(members[kept], times[kept], widths[kept])
+
+
+def around_peaks(members: Indices, times: Array, widths: Array) -> Found:
+    """Breakpoints at each peak and a width to either side.
+
+    They lie on a grid of powers of two. So neighbouring peaks share them, as the units of a network do, and they stay
+    the same while a fit moves a peak a little.
+    """
+    spacing = 2.0 ** np.floor(np.log2(widths[:, None] / 2))
+    around = np.rint((times[:, None] + widths[:, None] * (-1, 0, 1)) / spacing) * spacing
+    return Found(members.repeat(3), around.ravel() + 0.0)  # never -0

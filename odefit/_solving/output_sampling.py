@@ -26,6 +26,8 @@ DISPLACEMENT = 0.02
 # Lower ones, which any network of rectifiers has, get breakpoints only where they were seen.
 PROMINENT = 0.05
 RATE_SAMPLES, RATE_INTERVAL = 8, 2.0**-12  # the second as a fraction of the span
+_GOLDEN = (5**0.5 - 1) / 2
+_RATE_FRACTIONS = (np.arange(RATE_SAMPLES)[:, None] * _GOLDEN % 1 + (0, RATE_INTERVAL)).ravel()
 _NODES = np.array([-2, -1, 1, 2, -3, 3, 0])  # in strides: the cubic's, the outer two, and the middle
 
 
@@ -41,8 +43,7 @@ def sample_times(origins: Array, ts: Array) -> Array:
 
 def _unequal(like: Tensor) -> Tensor:
     """Numbers between 1 and 2 with no simple ratios, so that no sum of equal terms cancels."""
-    golden = torch.arange(like.numel(), dtype=torch.float64, device="cpu") * (5**0.5 - 1) / 2 % 1 + 1
-    return golden.to(like.dtype).to(like.device).view(like.shape)
+    return torch.from_numpy((np.arange(like.numel()) * _GOLDEN % 1 + 1).reshape(like.shape)).to(like)
 
 
 def typical_state(y0: Tensor) -> Tensor:
@@ -60,13 +61,12 @@ def condensed(values: Tensor) -> Tensor:
     return padded.view(-1, MAX_COLUMNS).sum(dim=0)
 
 
-def operand_travel(prober: Prober, times: Array) -> float:
-    """How far the probe's fastest value would move over the span of `times`, at its greatest rate.
+def operand_travel(prober: Prober, spans: Array) -> float:
+    """How far the probe's fastest value would move over its span, at its greatest rate.
 
     Rates are taken at a few irregular times, over intervals too short for a period to hide in.
     """
-    starts = np.sort(_unequal(torch.empty(RATE_SAMPLES, dtype=torch.float64, device="cpu")).numpy() - 1)
-    probes = times[:, :1] + np.ptp(times, axis=1, keepdims=True) * (starts[:, None] + (0, RATE_INTERVAL)).ravel()
+    probes = spans[:, :1] + (spans[:, 1:] - spans[:, :1]) * _RATE_FRACTIONS
     moves = [np.abs(x[:, 1::2] - x[:, ::2]) for x in prober.in_chunks(probes)]
     return max(float(np.fmax.reduce(x, axis=None, initial=0.0)) for x in moves) / RATE_INTERVAL
 

@@ -25,6 +25,7 @@ from .._tracing.model import TracedModel
 from .._tracing.rhs import Rhs
 from .._tracing.trace import T_SLOT, Trace, operand_slots, slots_in
 from .accuracy import check_accuracy
+from .discontinuities import Discontinuities, find_discontinuities
 from .engine_choice import choose
 from .jump_warning import may_miss_jumps
 from .options import TIGHTENING, Options, check_options
@@ -79,7 +80,8 @@ class CacheEntry:
         self.front_end = FrontEnd(must_trace=options.engine == "native")
         self._grids: Cache[TimeGrid] = Cache(_MAX_SIZE)
         self._solves: Cache[PreparedSolve] = Cache(_MAX_SIZE)
-        self._needed: tuple[Hashable, Dependencies] | None = None
+        self._searches: Cache[Hashable] = Cache(_MAX_SIZE)  # from the values that a search reads to what it finds
+        self._needed: tuple[Hashable, Dependencies, Dependencies | None] | None = None
         self._engine_setup: tuple[Hashable, Tolerances, dict[Hashable, Any]] | None = None
 
     def grid(self, timing: Timing) -> TimeGrid:
@@ -92,10 +94,10 @@ class CacheEntry:
         return grid
 
     def prepared(self, rhs: Rhs, timing: Timing, grid: TimeGrid) -> PreparedSolve:
-        key = self._schedule_key(rhs, timing, grid)
+        key, found = self._schedule_key(rhs, timing, grid)
         if key is not None and (known := self._solves.get(key)):
             return known
-        prepared = _prepare(rhs, timing, grid, self.options)
+        prepared = _prepare(rhs, timing, grid, self.options, found)
         task, latest = prepared.task, self._engine_setup
         # A fitted dose needs a new schedule in each solve, but the engine need not start afresh.
         if rhs.key is not None:
@@ -108,21 +110,39 @@ class CacheEntry:
             self._solves.put(key, prepared, max(size, _MIN_SIZE))
         return prepared
 
-    def _schedule_key(self, rhs: Rhs, timing: Timing, grid: TimeGrid) -> Hashable:
-        """None if the schedule cannot be kept."""
+    def _schedule_key(self, rhs: Rhs, timing: Timing, grid: TimeGrid) -> tuple[Hashable, Discontinuities | None]:
+        """None if the schedule cannot be kept. Also the discontinuities, if they had to be found.
+
+        The key holds what a search finds rather than what it reads, which a fit changes far more often.
+        """
         if rhs.trace is None or not grid.remembered:
-            return None
+            return None, None
         structure, latest = (rhs.key, rhs.arguments.member, grid), self._needed
         if latest is None or latest[0] != structure:
-            latest = self._needed = structure, schedule_dependencies(rhs.trace, grid)
-        _, needed = latest
-        values = [timing.breakpoints, *map(rhs.unrounded, needed.inputs), *map(rhs.numbers.__getitem__, needed.numbers)]
-        if needed.y0:
-            values.append(rhs.y0)
+            latest = self._needed = structure, *schedule_dependencies(rhs.trace, grid, self.options)
+        _, for_roots, for_search = latest
+        values = [timing.breakpoints]
         for dose in timing.doses:
             values += dose.time, dose.amount, dose.index, dose.duration
-        fingerprints = tuple(map(_fingerprint, values))
-        return None if None in fingerprints else (structure, fingerprints)
+        given = _fingerprints(rhs, for_roots, values)
+        if given is None or for_search is None:
+            return given and (structure, given), None
+        read, found = _fingerprints(rhs, for_search, []), None
+        searched = None if read is None else self._searches.get((structure, given, read))
+        if searched is None:
+            count_members(rhs.arguments, timing, rhs)
+            found = find_discontinuities(rhs, grid, self.options.method.adaptive)
+            searched = found.searched
+            if read is not None:
+                size = sum(times.values.size for times in found.times)
+                self._searches.put((structure, given, read), searched, max(size, _MIN_SIZE))
+        return (structure, given, searched), found
+
+
+def _fingerprints(rhs: Rhs, needed: Dependencies, more: list[Any]) -> tuple[object, ...] | None:
+    values = [*more, *map(rhs.unrounded, needed.inputs), *map(rhs.numbers.__getitem__, needed.numbers)]
+    fingerprints = tuple(map(_fingerprint, [*values, rhs.y0] if needed.y0 else values))
+    return None if None in fingerprints else fingerprints
 
 
 def entry_for(arguments: Arguments, timing: Timing, settings: Mapping[str, Any]) -> CacheEntry:
@@ -185,10 +205,12 @@ def count_members(arguments: Arguments, timing: Timing, rhs: Rhs | None = None) 
     return next(iter(sizes.values()), None)
 
 
-def _prepare(rhs: Rhs, timing: Timing, grid: TimeGrid, options: Options) -> PreparedSolve:
+def _prepare(
+    rhs: Rhs, timing: Timing, grid: TimeGrid, options: Options, found: Discontinuities | None
+) -> PreparedSolve:
     members, y0 = count_members(rhs.arguments, timing, rhs), rhs.y0
     tolerances, limits, warnings = check_accuracy(options, y0.dtype, rhs.shape, grid.longest, grid.resolution)
-    rewritten, schedule, slips = build_schedule(rhs, grid, timing.breakpoints, timing.doses, options)
+    rewritten, schedule, slips = build_schedule(rhs, grid, timing.breakpoints, timing.doses, options, found)
     model, y0_batched = TracedModel(**vars(rewritten), opaque=not rhs.trace), rhs.arguments.y0_batched
     task = Task(model, y0, y0_batched, schedule, members, options.method, tolerances, limits, options.checkpoints)
     if torch.is_grad_enabled():

@@ -22,7 +22,7 @@ CHUNK_ELEMENTS = 2**21
 # Larger inputs of a member, such as a signal, are not copied for each row of times. Members then take turns.
 MAX_GATHERED_ELEMENTS = 256
 # vmap lacks an operation, a time is outside a table, or a call of an untraceable f does not run on its own.
-_FAILURES = (RuntimeError, IndexError, TypeError)
+FAILURES = (RuntimeError, IndexError, TypeError)
 
 
 class Prober:
@@ -71,7 +71,7 @@ class Prober:
         try:
             with quiet_vmap():
                 return self._at_once(members, grid)
-        except _FAILURES:
+        except FAILURES:
             return self._one_by_one(members, grid)
 
     def in_chunks(self, times: Array) -> Iterator[Array]:
@@ -102,7 +102,7 @@ class Prober:
     def _one_by_one(self, members: Indices, grid: Tensor) -> Array:
         found = {}
         for row, column in np.ndindex(*grid.shape):
-            with contextlib.suppress(*_FAILURES):
+            with contextlib.suppress(*FAILURES):
                 values = self._run(grid[row, column], *(x[members[row]] for x in self._own.values()))
                 found[row, column] = values.cpu().double().numpy()
         # A mask on time may select more elements at one time than at another, and then no column means anything.
@@ -123,7 +123,7 @@ def for_each_member(
     try:
         with quiet_vmap():
             return list(torch.vmap(function, tuple(0 if own else None for own in batched))(*inputs))
-    except _FAILURES:
+    except FAILURES:
         members = range(len(inputs[batched.index(True)]))
         each = [function(*(x[i] if own else x for x, own in zip(inputs, batched, strict=True))) for i in members]
         return [torch.stack(parts) for parts in zip(*each, strict=True)]

@@ -15,7 +15,7 @@ from .._signal import pieces
 from .._tracing.rhs import Rhs
 from .._tracing.switches import find_switches, rewritten
 from .._tracing.trace import Trace
-from .discontinuities import Discontinuities, Roots, SignalSamples, find_discontinuities
+from .discontinuities import Discontinuities, Roots, SignalSamples, find_discontinuities, with_roots
 from .doses import doses_before_start, impulses_and_infusions, read_dose
 from .options import Options
 from .time_grid import Breakpoints, TimeGrid, Times, make_schedule, place_breakpoints, read_rows, time_windows
@@ -30,27 +30,39 @@ class Scheduled(NamedTuple):
 
 
 class Dependencies(NamedTuple):
-    """The values, besides the arguments that hold times and doses, that a traced f's schedule is made from."""
+    """Some of the values that a traced f's schedule is made from."""
 
     inputs: list[int]  # positions in `Rhs.inputs`
     numbers: list[int]  # positions in `Rhs.numbers`
     y0: bool
 
 
-def schedule_dependencies(trace: Trace, grid: TimeGrid) -> Dependencies:
+def schedule_dependencies(trace: Trace, grid: TimeGrid, options: Options) -> tuple[Dependencies, Dependencies | None]:
+    """Those of the roots, and those of the other discontinuities if there can be any."""
     switches = find_switches(trace)
-    samples = switches.in_time.samples
-    if samples is None or not grid.has_inner_outputs:
-        return Dependencies(switches.inputs, switches.numbers, False)
-    inputs, numbers = sorted({*switches.inputs, *samples.inputs}), sorted({*switches.numbers, *samples.numbers})
-    return Dependencies(inputs, numbers, switches.in_time.mixed)
+    roots, in_time = Dependencies(switches.affine.inputs, switches.affine.numbers, False), switches.in_time
+    samples = in_time.samples if grid.has_inner_outputs else None
+    probes = [probe for probe in (in_time.indicators, samples) if probe]
+    if options.exact_grid or not probes:
+        return roots, None
+    inputs, numbers = {i for x in probes for i in x.inputs}, {i for x in probes for i in x.numbers}
+    return roots, Dependencies(sorted(inputs), sorted(numbers), samples is not None and in_time.mixed)
 
 
-def build_schedule(rhs: Rhs, grid: TimeGrid, breakpoints: object, doses: Sequence[Dose], options: Options) -> Scheduled:
+def build_schedule(
+    rhs: Rhs,
+    grid: TimeGrid,
+    breakpoints: object,
+    doses: Sequence[Dose],
+    options: Options,
+    found: Discontinuities | None,
+) -> Scheduled:
+    """`found` is the result of `find_discontinuities`, if that has been called."""
     y0 = rhs.y0
-    found = (
-        Discontinuities([], [], []) if options.exact_grid else find_discontinuities(rhs, grid, options.method.adaptive)
-    )
+    if options.exact_grid:
+        found = Discontinuities([], [], [])
+    else:
+        found = with_roots(found or find_discontinuities(rhs, grid, options.method.adaptive), rhs, grid)
     declared = [] if type(breakpoints) is tuple and not breakpoints else [read_rows(breakpoints, "breakpoints")]
     if not (any(found) or declared or doses):
         return Scheduled(rhs, grid.plain_schedule, [])

@@ -101,6 +101,16 @@ class TimeGrid:
         return np.asarray(self.direction * (self.direction * self.ts.values).max(axis=1, keepdims=True))
 
     @cached_property
+    def spans(self) -> Array:
+        """The earliest and the latest time, of shape (rows, 2)."""
+        return np.sort(join([self.origin, self.ends]), axis=1)
+
+    @cached_property
+    def hull(self) -> Array:
+        """The one span that holds them all."""
+        return np.array([[self.spans.min(), self.spans.max()]])
+
+    @cached_property
     def plain_schedule(self) -> Schedule:
         """The schedule of a solve without breakpoints."""
         with torch.inference_mode(False):

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from . import indicators
 from .indicators import PIECEWISE_CONSTANT, Indicator, Role, operands_of
+from .monotony import Link, at_extreme, monotone_links
 from .operations import CASTS, LIKE, PRODUCTS, SHAPED_AS, TRAINING, Kind, describe, names
 from .trace import LITERAL, STATE, T_SLOT, TIME, Y_SLOT, Call, Slot, Template, Trace, literal, operand_slots, slots_in
 
@@ -40,6 +41,13 @@ class Probe(NamedTuple):
     numbers: list[int]  # likewise
 
 
+class Chains(NamedTuple):
+    """All the smooth functions of time alone, if their operands are monotone."""
+
+    links: list[Link]
+    ends: tuple[Probe, Probe]  # of their operands, in float64 on the host: for the earliest time and for the latest
+
+
 class TimeDependence(NamedTuple):
     """An `f` that is autonomous, or only polynomial and sinusoidal in time, has neither probe."""
 
@@ -51,6 +59,7 @@ class TimeDependence(NamedTuple):
     mixed: bool  # whether time meets the state before a nonlinear call, so that the samples depend on the state
     activations: Probe | None  # the operands of the activation functions that mix the two
     only_activations: bool  # whether nothing else calls for samples
+    chains: Chains | None  # if they and the activations are all that could hold a pulse
 
 
 def time_dependence(trace: Trace, solved: set[int]) -> TimeDependence:
@@ -63,7 +72,7 @@ def time_dependence(trace: Trace, solved: set[int]) -> TimeDependence:
     arguments = [value_slots(call)[0] for call in activations]
     used = _operands_behind(trace, [trace.calls[position] for position in alone])
     watched: dict[int, list[Indicator]] = {}
-    needs_samples = has_high_degree or len(activations) < len(mixing)
+    needs_samples = is_opaque = has_high_degree or len(activations) < len(mixing)
     unrepeatable = _results_after(trace, lambda call: not is_repeatable(trace, call))
     layers = _results_after(trace, lambda call: describe(call.function).name in PRODUCTS)
     for position in sorted({*alone} - solved):
@@ -73,13 +82,14 @@ def time_dependence(trace: Trace, solved: set[int]) -> TimeDependence:
         operands = operand_slots(call)
         is_wide_layer = operands[0] in layers and prod(trace.slots[operands[0]].shape) > MAX_LAYER_WIDTH
         if not unrepeatable.isdisjoint((*operands, *call.outputs)) or (switches and not jumps and is_wide_layer):
-            needs_samples = True
+            needs_samples = is_opaque = True
         elif switches:
             watched[position] = switches
         else:
             is_operand = not call.outputs or not used.isdisjoint(call.outputs)
             watched[position] = indicators.smooth_indicators(call, lambda x: x in degrees, is_operand)
             needs_samples |= describe(call.function).name not in _FULLY_INDICATED
+            is_opaque |= not watched[position] and describe(call.function).name not in _FULLY_INDICATED
     watched = {position: found for position, found in watched.items() if found}
     behind = {id(call) for call in _calls_behind(trace, [trace.calls[position] for position in watched])}
     upstream = frozenset(position for position, call in enumerate(trace.calls) if id(call) in behind)
@@ -97,9 +107,25 @@ def time_dependence(trace: Trace, solved: set[int]) -> TimeDependence:
         cuts=cuts,
         samples=_sample_probe(trace, bool(mixing)) if needs_samples or mixing else None,
         mixed=bool(mixing),
-        activations=make_probe(trace, trace.calls, arguments) if arguments else None,
+        activations=make_probe(trace, _calls_for(trace, arguments), arguments) if arguments else None,
         only_activations=not needs_samples,
+        chains=None if is_opaque else _chains(trace, set(watched)),
     )
+
+
+def _calls_for(trace: Trace, wanted: list[int]) -> list[Call]:
+    """Those that the slots need. `needed_for` leaves out the writes to what depends on the state."""
+    return trace.calls if trace.overwritten else trace.needed_for(wanted)
+
+
+def _chains(trace: Trace, positions: set[int]) -> Chains | None:
+    links = monotone_links(trace, positions)
+    if links is None:
+        return None
+    operands = [link.operand for link in links]
+    calls = trace.needed_for(operands)
+    early, late = ([_in_float64(trace, call) for call in at_extreme(calls, x)] for x in (torch.amin, torch.amax))
+    return Chains(links, (make_probe(trace, early, operands), make_probe(trace, late, operands)))
 
 
 def value_slots(call: Call) -> list[int]:

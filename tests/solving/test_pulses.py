@@ -8,7 +8,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy.integrate import quad
-from scipy.special import i0e
+from scipy.special import expit, i0e
 
 from odefit import Batched, Problem, Signal, fit, solve
 from odefit.compat import odeint
@@ -16,6 +16,7 @@ from tests.problems import close, double, each_engine, gradient, leaf
 
 ROOT_PI, CENTRE = math.sqrt(math.pi), 53.73
 OUTPUTS = np.linspace(0, 100, 201)
+RAMP = Signal([0.0, 100.0], [0.0, 100.0])
 
 
 def area(g, ts=(0, 100), **options):
@@ -202,3 +203,43 @@ def test_a_fixed_grid_through_compat_is_exactly_that_grid(engine):
     for t in ts[:-1]:
         expected = expected + 0.25 * f(t, expected)
     close(odeint(f, double([1.0]), ts, method="euler", engine=engine)[-1], expected, rtol=1e-14)
+
+
+@pytest.mark.parametrize(
+    ("g", "exact"),
+    [
+        (lambda t, w: t * torch.exp(-t / w) / w**2, lambda w: 1 - (1 + 100 / w) * math.exp(-100 / w)),
+        (
+            lambda t, w: (torch.tanh((t - CENTRE) / w) - torch.tanh((t - CENTRE) / w - 1)) / w,
+            lambda w: quad(
+                lambda x: math.tanh(x) - math.tanh(x - 1), max(-CENTRE / w, -30), min(100 / w - CENTRE / w, 30)
+            )[0],
+        ),
+        (
+            lambda t, w: t / (w + t) / (w + t),
+            lambda w: math.log(1 + 100 / w) + w / (w + 100) - 1,
+        ),
+        (  # the operand is monotone, but not affine
+            lambda t, w: (x := ((t + 1).log() - 4) * 50 / w).sigmoid() * (-x).sigmoid() * 50 / w / (t + 1),
+            lambda w: expit((math.log(101) - 4) * 50 / w) - expit(-200 / w),
+        ),
+        (
+            lambda t, w: (x := (RAMP(t) - CENTRE) / w).sigmoid() * (-x).sigmoid() / w,
+            lambda w: expit((100 - CENTRE) / w) - expit(-CENTRE / w),
+        ),
+    ],
+)
+def test_a_pulse_that_a_fit_narrows_is_still_found(g, exact):
+    def f(t, y, w):
+        return g(t, w) + 0 * y
+
+    ts, widths = np.linspace(0, 100, 2001), [500.0, 400.0, 0.05, 300.0, 0.04]
+    for width in widths:
+        close(solve(f, 0.0, ts, leaf(width)).ys[-1], exact(width), rtol=1e-5)
+    close(solve(f, 0.0, ts, Batched(widths)).ys[:, -1], [*map(exact, widths)], rtol=1e-5)
+
+
+def test_each_member_has_its_own_decay_and_span():
+    f = lambda t, y, p: (t - p[0]) * torch.exp((p[0] - t) * p[1]) * p[1] ** 2 + 0 * y  # noqa: E731
+    ends = solve(f, 0.0, Batched([[0, 100.0], [30, 90.0]]), Batched([[0, 1e4], [30, 1e3]])).ys[:, -1]
+    close(ends, [1, 1], rtol=1e-5)
