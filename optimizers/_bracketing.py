@@ -30,6 +30,7 @@ SMALL_JUMP = 1e-3  # a jump below this share of the loss or of its fall is a sol
 SMALL_SHIFT = 3e-3  # and so is one that a relative change of the parameters this small would make
 NEAR = 1e-2  # a step below this share of the parameters is local
 FAR = 2.0  # this multiple of the parameters takes each through zero and back to its start
+LOG_RANGE = 8.0  # the range of a logarithm, so that FAR times it spans seven decades
 UNKNOWN_SIZE = 1e15  # a parameter that has only been zero may have any size from the inverse of this to this
 MAX_SAMPLES = 60  # enough to grow over that range, or to bisect to the last digit
 MAX_BISECTIONS = 40
@@ -88,7 +89,8 @@ class Neighbourhood:
         ranges = ranges.masked_fill((ranges if self.has_gradient else start) == 0, UNKNOWN_SIZE)
         sizes = sizes.masked_fill(sizes == 0, 1 / UNKNOWN_SIZE)
         if objective.logarithmic is not None:
-            sizes, ranges = (torch.where(objective.logarithmic, x + 1, each) for each in (sizes, ranges))
+            sizes = torch.where(objective.logarithmic, x + 1, sizes)
+            ranges = torch.where(objective.logarithmic, LOG_RANGE + (centre.x - objective.start).abs() / FAR, ranges)
         if objective.box is not None:
             for bound in (objective.box.lower, objective.box.upper):
                 ranges = ranges.maximum((bound - centre.x).abs().nan_to_num(posinf=0.0))
@@ -257,6 +259,8 @@ class Neighbourhood:
         """The multiple of a step at which the parabola through its slopes has its minimum, or rises by `target`."""
         if low.relative * most > NEAR:  # go slowly where the step is of the parameters' own size
             most = max(NEAR / low.relative, 4.0) if low.relative < 1 / NEAR else 1 / NEAR
+        if 0 < low.extent < FAR:  # no further than the range needs, as extreme values trouble a solver
+            most = min(most, 1.1 * FAR / low.extent)
         if low.last > 0:  # beyond a kink the loss rises in a straight line
             most = min(most, max(8 * target / low.last, 3.0))
         curvature = low.last - low.first

@@ -170,7 +170,7 @@ class _ConvergenceCheck:
         return relative, decrease
 
     def _has_vanished(self, within: float) -> bool:
-        return 0 <= self.centre.value <= min(within, self.objective.eps * self.objective.start_value)
+        return within > 0 and 0 <= self.centre.value <= min(within, self.objective.eps * self.objective.start_value)
 
     def _converged(self, relative: float, decrease: float) -> Finished:
         around = self.around
@@ -318,8 +318,14 @@ class _ConvergenceCheck:
         for index, bracket in enumerate(first + later):
             kinds = {ending for ending, _ in bracket}
             sloped = any(sample.first or sample.last for _, sample in bracket)
-            if kinds == {Ending.RISE, Ending.LEVEL} or (index < len(first) and _is_level(bracket) and sloped):
+            single = index < len(first) and _is_level(bracket)
+            if kinds == {Ending.RISE, Ending.LEVEL} or (single and (sloped or self._has_strayed(bracket[0][1]))):
                 raise self._plateau(next(sample for ending, sample in bracket if ending is not Ending.RISE))
+
+    def _has_strayed(self, sample: Sample) -> bool:
+        """Whether slopes led the sample's parameter here, so that it once mattered, and no bound explains its end."""
+        moved = ((self.centre.x != self.objective.start) & (sample.step != 0)).any()
+        return self.around.has_gradient and bool(read(moved & self.free.all())[0])
 
     def _plateau(self, sample: Sample) -> Finished:
         remedy = "Give it a bound or another start" if self.objective.box is None else "Start it elsewhere"

@@ -7,6 +7,7 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
+from ._line_search import MAX_SCALED
 from ._objective import Need, Objective, Point
 from ._optimizer import Finished, Hints, Optimizer, State, Status, check_positive
 from ._progress import DescentProgress, begin_progress, is_negligible, moved_to, record_step, rounding, step_lengths
@@ -75,6 +76,8 @@ class LevenbergMarquardt(Optimizer):
             return None
         for _ in range(MAX_TRIALS):
             step = _constrained_step(objective, point, state, radius)
+            if state["relative"] > MAX_SCALED:
+                step = step / (step_lengths(progress, step)[0] / MAX_SCALED).clamp(min=1)
             if objective.logarithmic is not None:
                 step = step.where(~objective.logarithmic, step.clamp(-MAX_LOG_STEP, MAX_LOG_STEP))
             trial = objective.evaluate(objective.clip(point.x + step), "residuals")
