@@ -5,7 +5,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -125,6 +125,22 @@ _EAGER_STANCE, _NOTHING = _EagerStance(), nullcontext()
 def compiled_functions_run_eagerly() -> AbstractContextManager[None]:
     """Sets `torch.compile` aside. Nothing can have been compiled before dynamo is imported, which takes seconds."""
     return _EAGER_STANCE if "torch._dynamo" in sys.modules else _NOTHING
+
+
+_VMAP_NAMES = "_vmap_increment_nesting", "_add_batch_dim", "_remove_batch_dim", "_vmap_decrement_nesting"
+_vmap_steps: list[Any] = [getattr(_functorch, name, None) for name in _VMAP_NAMES]
+
+
+def map_rows(function: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
+    """`torch.vmap(function)(*tensors)` without its handling of trees, which takes longer than a small function."""
+    if None in _vmap_steps:
+        return torch.vmap(function)(*tensors)
+    (enter, wrap, unwrap, leave), rows = _vmap_steps, len(tensors[0])
+    level = enter(rows, "error")
+    try:
+        return cast(Tensor, unwrap(function(*(wrap(x, 0, level) for x in tensors)), level, rows, 0))
+    finally:
+        leave()
 
 
 @contextmanager

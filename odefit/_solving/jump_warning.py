@@ -3,7 +3,7 @@
 Where f jumps at a time that moves with the parameters, the true gradient has a term for that movement. It is included
 for a comparison of `t` itself. For a switch on the state, or a periodic one, it is not. Most such switches are harmless
 (f is continuous across them, or the solution never gets there), so this looks along the solution for an actual jump.
-It does so in every solve, since the parameters decide whether there is one.
+It does so in every solve, since the parameters decide whether there is one, unless f's structure rules it out.
 """
 
 import math
@@ -17,7 +17,8 @@ from torch import Tensor
 from .._eager.run import EagerRun
 from .._errors import warn
 from .._ode.task import Task
-from .._torch_internals import quiet_vmap
+from .._torch_internals import map_rows, quiet_vmap
+from .._tracing.continuity import harmless_comparisons
 from .._tracing.indicators import jump_indicators, sides_of
 from .._tracing.operations import describe
 from .._tracing.rhs import Rhs
@@ -79,7 +80,10 @@ def may_miss_jumps(rhs: Rhs) -> bool:
 
 def warn_of_missed_jumps(rhs: Rhs, task: Task, plan: retries.Plan) -> None:
     trace = rhs.trace or rhs.tracer.to_trace()
-    positions = _moving_switches(rhs, trace)
+    harmless = () if rhs.trace is None else harmless_comparisons(trace, rhs.numbers)
+    positions = [position for position in _moving_switches(rhs, trace) if position not in harmless]
+    if not positions:
+        return
     affordable = 0 if rhs.trace is None else CHUNK_ELEMENTS // sum(math.prod(slot.shape) for slot in trace.slots)
     evaluate = partial(_call, rhs) if rhs.trace is None else partial(_replay, rhs, trace, positions, max(affordable, 1))
     with torch.no_grad():
@@ -102,7 +106,8 @@ def _paths(task: Task, plan: retries.Plan, count: int) -> Tensor:
     edges = schedule.breakpoints.detach()
     fractions = torch.linspace(0, 1, max(count // (edges.shape[1] - 1), 2), dtype=torch.float64, device="cpu") ** 2.1
     distances = torch.minimum(edges[:, :-1, None] + edges.diff()[..., None] * fractions, edges[:, 1:, None]).flatten(1)
-    task = replace(task, schedule=replace(schedule, outputs=distances), differentiated=False, derived={})
+    derived = task.derived.setdefault(_paths, {})
+    task = replace(task, schedule=replace(schedule, outputs=distances), differentiated=False, derived=derived)
     if task.model.opaque:
         run = EagerRun(task)
         with run.stepper.evaluator.again():
@@ -138,7 +143,7 @@ def _find_jump(evaluate: Evaluate, paths: Tensor, rtol: float, most: int) -> int
 
 def _signature(sides: Tensor) -> Tensor:
     """One number that changes when any of the sides does."""
-    return sides @ torch.arange(1, len(sides) + 1, dtype=sides.dtype, device="cpu").sqrt()
+    return sides @ torch.arange(1, len(sides) + 1, dtype=sides.dtype, device="cpu").sqrt()[:, None]
 
 
 def _replay(
@@ -148,36 +153,40 @@ def _replay(
     own = {slot: x[members] for slot, x, varies in zip(trace.inputs, inputs, trace.batched, strict=True) if varies}
     given = [*zip(trace.inputs, inputs, strict=True), *zip(trace.numbers, rhs.numbers, strict=True)]
 
-    def at(point: Tensor, own: dict[int, Tensor]) -> tuple[Tensor, Tensor]:
+    def at(point: Tensor, *mine: Tensor) -> Tensor:
         y = point[1:].view(rhs.shape)
-        values = trace.run([*given, *own.items(), (T_SLOT, point[0]), (Y_SLOT, y)], lift=y)
+        values = trace.run([*given, *zip(own, mine, strict=True), (T_SLOT, point[0]), (Y_SLOT, y)], lift=y)
         sides = [_signature(sides_of(trace, trace.calls[position], values)) for position in positions]
-        return torch.stack(sides), assemble(fill(trace.result, values), y).reshape(-1)
+        return torch.cat([*sides, assemble(fill(trace.result, values), y).reshape(-1)])
+
+    def along(path: Tensor, *mine: Tensor) -> Tensor:
+        return map_rows(lambda point: at(point, *mine), path)
 
     points = points.to(rhs.y0.dtype)
+    chunks = zip(*(x.split(max(affordable // points.shape[1], 1)) for x in (points, *own.values())), strict=True)
     try:
         with quiet_vmap():
-            chunk = None if points[..., 0].numel() <= affordable else max(affordable // points.shape[1], 1)
-            found: tuple[Tensor, Tensor] = torch.vmap(torch.vmap(at, (0, None)), chunk_size=chunk)(points, own)
-            return found
+            found = torch.cat([map_rows(along, *chunk) for chunk in chunks])
     except RuntimeError:  # vmap lacks an operation
-        return _each(lambda row, point: at(point, {slot: x[row] for slot, x in own.items()}), points)
+        found = _each(lambda row, point: at(point, *(x[row] for x in own.values())), points)
+    return found[..., : len(positions)], found[..., len(positions) :]
 
 
 def _call(rhs: Rhs, members: Tensor, points: Tensor) -> tuple[Tensor, Tensor]:
     """For an f without a trace, whose switches may differ from call to call. They count as one."""
 
-    def at(row: int, point: Tensor) -> tuple[Tensor, Tensor]:
+    def at(row: int, point: Tensor) -> Tensor:
         y = point[1:].to(rhs.y0.dtype).to(rhs.y0.device).view(rhs.shape)
         called = rhs.retrace(float(point[0]), y)
         trace = called.tracer.to_trace()
         sides = [sides_of(trace, trace.calls[i], called.tracer.values) for i in _moving_switches(called, trace)]
-        return _signature(torch.cat([point[:0], *sides]))[None], assemble(called.tracer.returned, y).cpu().reshape(-1)
+        dydt = assemble(called.tracer.returned, y).cpu().reshape(-1)
+        return torch.cat([_signature(torch.cat([point[:0], *sides])), dydt])
 
-    return _each(at, points.where(points.isfinite().all(dim=2, keepdim=True), points[:, :1]))
+    found = _each(at, points.where(points.isfinite().all(dim=2, keepdim=True), points[:, :1]))
+    return found[..., :1], found[..., 1:]
 
 
-def _each(at: Callable[[int, Tensor], tuple[Tensor, Tensor]], points: Tensor) -> tuple[Tensor, Tensor]:
+def _each(at: Callable[[int, Tensor], Tensor], points: Tensor) -> Tensor:
     results = [at(row, point) for row, path in enumerate(points) for point in path]
-    sides, dydt = (torch.stack(part).unflatten(0, points.shape[:2]) for part in zip(*results, strict=True))
-    return sides, dydt
+    return torch.stack(results).view(*points.shape[:2], -1)

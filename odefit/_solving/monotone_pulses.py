@@ -25,7 +25,7 @@ def pulses_of_chains(links: list[Link], operands: list[Array], spans: Array) -> 
         top = np.minimum(np.maximum(low, 0.0), high)  # the value nearest to zero
         near, far = np.abs(top), np.maximum(high, -low)
         # The operand at each peak, how far its indicator falls, and how far the operand moves to reach the flank.
-        peaks = [(top, far - near, FLANK)]
+        peaks: list[tuple[Array, Array, Array | float]] = [(top, far - near, FLANK)]
         if link.feature is Feature.POLE:
             peaks = [(top, 2 * np.log(far / near), math.expm1(FLANK / 2) * near)]
         elif link.feature is Feature.GROWTH:

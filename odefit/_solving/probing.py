@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from .._torch_internals import quiet_vmap
+from .._torch_internals import map_rows, quiet_vmap
 from .._tracing.time_dependence import Probe
 from .._tracing.trace import T_SLOT, Y_SLOT
 from .time_grid import Array
@@ -78,7 +78,8 @@ class Prober:
         """The values at `times`, which has one row or one for each member, for a few members at a time."""
         members = np.arange(max(self.members, len(times)))
         count = min(len(members) * times.shape[1] * self.width // CHUNK_ELEMENTS + 1, len(members))
-        return (self(chunk, times[chunk % len(times)]) for chunk in np.array_split(members, count))
+        chunks = np.array_split(members, count) if count > 1 else [members]
+        return (self(chunk, times[chunk % len(times)]) for chunk in chunks)
 
     def _run(self, t: Tensor, *own: Tensor) -> Tensor:
         values = self._trace.run([*self._shared, *zip(self._own, own, strict=True), (T_SLOT, t)], lift=t)
@@ -89,13 +90,15 @@ class Prober:
         return joined if self._reduce is None else self._reduce(joined.to(t.dtype))
 
     def _at_once(self, members: Indices, grid: Tensor) -> Array:
-        in_time = torch.vmap(self._run, (0, *[None] * len(self._own)))
+        def in_time(times: Tensor, *own: Tensor) -> Tensor:
+            return map_rows(lambda t: self._run(t, *own), times)
+
         if members[0] == members[-1] or not self._own:
             own = [x[members[0]] for x in self._own.values()]
             parts = [in_time(part, *own) for part in grid.reshape(-1).split(max(CHUNK_ELEMENTS // self.width, 1))]
             values = torch.cat(parts) if len(parts) > 1 else parts[0]
         else:
-            values = torch.vmap(in_time)(grid, *(x[torch.from_numpy(members).to(x.device)] for x in self._own.values()))
+            values = map_rows(in_time, grid, *(x[torch.from_numpy(members).to(x.device)] for x in self._own.values()))
         result: Array = values.cpu().double().numpy().reshape(*grid.shape, -1)
         return result
 

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from odefit import Batched, Dose, OdefitWarning, solve
+from odefit._solving import jump_warning
 from tests.problems import close, double, each_engine, each_mode, gradient, leaf
 
 PULSES = {
@@ -159,6 +160,50 @@ def test_other_missed_jumps_warn():
 def test_harmless_switches_are_silent(f, expected):
     k = leaf(1.0)
     close(gradient(solve(f, 1.0, [0, 1], k, max_dt=0.1).ys[-1], k), expected, rtol=3e-3)
+
+
+@pytest.mark.parametrize(
+    "g",
+    [
+        lambda y, k: torch.where(y > 0, -k * y, 0.0),
+        lambda y, k: torch.where(y[0] < k[1], 0.0, k[0] * (y[0] - k[1]) / 3),
+        lambda y, k: (y > 0.5) * k * torch.tanh(y - 0.5),
+        lambda y, k: torch.where(y >= k, y, k).sum(),
+        lambda y, k: torch.where(y > 0, y, torch.zeros_like(y)) * y,
+    ],
+)
+def test_a_switch_that_is_continuous_by_its_form_needs_no_second_solve(g, monkeypatch):
+    monkeypatch.delattr(jump_warning, "_paths")
+    assert solve(lambda t, y, k: g(y, k) - 2 + 0 * y, [1.0, 1.5], [0, 1], leaf([0.3, 0.2])).ys.requires_grad
+
+
+@pytest.mark.parametrize(
+    "g",
+    [
+        lambda y, k: torch.where(y > 0.25, k * (y - 0.5), 0.0),
+        lambda y, k: torch.where(y > 0, k * y.flip(0), 0.0),
+        lambda y, k: torch.where(y[0] > 0, k * y[1], 0.0),
+        lambda y, k: k * (y > 0).flip(0) * y,
+        lambda y, k: k * torch.where(y > 0, y, 0.0) / y,
+        lambda y, k: k * torch.where(y > 0, y * y.reciprocal(), 0.0),
+        lambda y, k: k * (torch.where(y > 0, y, 0.0) == 0),
+        lambda y, k: k * (y > 0) * (y + 1),
+    ],
+)
+def test_a_jump_that_looks_continuous_warns(g):
+    with pytest.warns(OdefitWarning, match="jump term"):
+        solve(lambda t, y, k: g(y, k) - 2 + 0 * y, [1.0, 1.5], [0, 1.3], leaf([0.3, 0.2]))
+
+
+def test_a_number_that_opens_a_jump_is_noticed():
+    def f(t, y, k):
+        return torch.where(y > 0, k * y, floor) - 2
+
+    floor = 0.0
+    solve(f, 1.0, [0, 1], leaf(0.3))
+    floor = 0.5
+    with pytest.warns(OdefitWarning, match="jump term"):
+        solve(f, 1.0, [0, 1], leaf(0.3))
 
 
 def test_a_jump_is_noticed_after_many_harmless_solves():
