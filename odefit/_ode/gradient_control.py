@@ -1,4 +1,4 @@
-"""Error control for gradients. docs/gradients.md derives it, and each constant has a test that fails without it.
+"""Error control for gradients. docs/gradients.md derives it, and each term has a test that fails without it.
 
 A state at rest has no error, so its steps grow without limit, and the derivative of those steps is then nonsense.
 When a gradient is wanted, a *shadow* trajectory takes the same steps from a start and inputs that are slightly off.
@@ -17,33 +17,37 @@ from .steps import Trial
 from .tolerances import Accuracy, Scales
 
 # The offset's size, relative to the state.
-MAX_OFFSET = 1e-2
+MAX_OFFSET = 1e-2  # small enough for the difference to stand for a derivative
 ROUNDING_HEADROOM = 1e5  # it shrinks while this many rounding errors fit in rtol, so that no nonlinearity saturates
+_MIN_OFFSET_SHARE = 1e-3  # but no further than this
 PEAK_SHARE = 1e-2  # a component that has decayed, or passes through zero, is measured against this share of its peak
-SEED_SHARE = 1e-2  # one that rests at zero, against this share of the typical component
+SEED_SHARE = 1e-2  # one that rests at zero, against this share of the typical component: its *seed*
 SEED_DECAY = 0.5  # in each step, once it has a size of its own
 EXCITATION = 1e-3  # times rtol, added in each step: a damped mode would die out, and leave its stability unguarded
+EXCITATION_ULPS = 32  # at the least, to survive rounding
 
 # What the derivative's error may be.
 AT_REST = 0.3  # times the tolerance, for a component without an error of its own
 MAX_ACTIVITY = 0.5  # one with an error may have 1 / MAX_OFFSET times that error, or every kink would cost many steps
-ERROR_RELIEF = 100.0
-MAX_RELIEF = 0.3
-ACTIVITY_DECAY = 0.9
-PATIENCE, MAX_RELAXATION = 200.0, 100.0  # see `relaxation`
+ACTIVITY_DECAY = 0.9  # in each step, so that an error that passes through zero allows no less at once
+MAX_RELIEF, _RELIEF = 0.3, 100.0  # up to this much, or this multiple of the state's error, leaves a step unchanged
 ROUNDING_ULPS = 4.0  # in an error estimate, which no shorter step can cure
+MAX_RELAXATION, _RELAXATION_STEPS = 100.0, 200.0  # see `relaxation`
 
 # The inputs' offsets.
 WEAK_INPUT = 1e3  # one whose whole effect is this much below the wanted one is moved by more than its own size
+_MAX_ADDITIVE = 100.0  # unless it needs this much more than an additive input would
+_OWN_SHARE = 0.7  # of its own size, by which any other moves
 CALIBRATION_SPACING = 8.0  # their effects are measured again when the number of steps has grown by this factor
 
 # The shadow may shorten a step, but never end a solve.
-FAR = 100.0  # an error that shortening hardly cures: a jump of f, or the edge of its domain
-MAX_FAILURES = 10  # in a row. It is then placed anew: nearer, and on the other side
+_FAR = 100.0  # an error that shortening hardly cures: a jump of f, or the edge of its domain
+_NOT_FINITE = 1e6  # the error that stands for NaN
+MAX_FAILURES = 10  # such errors in a row. It is then placed anew: nearer, and on the other side
 MAX_CHATTER = 15  # likewise after this many rejections on the spot, as when it slides along a jump
-SEED_RETREAT = 1e-10  # and offsets that rest on a guess shrink by this, in case the guess was in the wrong units
-MIN_TRUST = 1e-2  # below this it stops, and the solve says so
-MIN_STEP = 1e-11  # relative to the time
+MIN_STEP = 1e-11  # likewise at once when the step is this short, relative to the time
+SEED_RETREAT = 1e-10  # offsets that rest on a guess then shrink by this, in case the guess was in the wrong units
+_MIN_TRUST = 1e-2  # after seven retreats it stops, and the solve says so
 
 
 class OffsetSizes(NamedTuple):
@@ -56,8 +60,8 @@ class OffsetSizes(NamedTuple):
     @classmethod
     def of(cls, accuracy: Accuracy) -> "OffsetSizes":
         resolution = accuracy.eps / accuracy.rtol
-        share = min(max(ROUNDING_HEADROOM * resolution, 1e-3), 1.0)
-        excitation = EXCITATION * accuracy.rtol * max(share, 32e3 * resolution)  # at least 32 ulps
+        share = min(max(ROUNDING_HEADROOM * resolution, _MIN_OFFSET_SHARE), 1.0)
+        excitation = max(EXCITATION * share * accuracy.rtol, EXCITATION_ULPS * accuracy.eps)
         return cls(MAX_OFFSET * share, excitation, ROUNDING_ULPS * resolution)
 
 
@@ -95,7 +99,7 @@ def pattern(size: int, start: int = 0) -> NDArray[np.float64]:
 
 
 def is_active(shadow: Shadow) -> Scalar:
-    return abs(shadow.trust) > MIN_TRUST
+    return abs(shadow.trust) > _MIN_TRUST
 
 
 def first_seed(vp: VectorOps, scales: Scales, moving: Vector) -> Vector:
@@ -119,8 +123,8 @@ def input_offset(ops: Elementwise, value: Vector, effect: Vector, additive: Vect
     added to dy/dt, since an input may also have little effect only for now.
     """
     needed = 1 / effect
-    weak = (WEAK_INPUT * abs(value) < needed) & (needed < 100 * additive)
-    return ops.where(abs(value) > 0, ops.where(weak, needed, -0.7 * value), ops.minimum(needed, additive + 1))
+    weak = (WEAK_INPUT * abs(value) < needed) & (needed < _MAX_ADDITIVE * additive)
+    return ops.where(abs(value) > 0, ops.where(weak, needed, -_OWN_SHARE * value), ops.minimum(needed, additive + 1))
 
 
 def relaxation(xp: ScalarOps, at: Progress) -> Scalar:
@@ -128,8 +132,8 @@ def relaxation(xp: ScalarOps, at: Progress) -> Scalar:
 
     An f that cancels large terms has rounding errors far above eps, which would otherwise be chased for ever.
     """
-    patience = at.steps * (1 / PATIENCE)
-    return xp.minimum(xp.maximum(patience * patience * patience, 1.0), MAX_RELAXATION)
+    share = at.steps * (1 / _RELAXATION_STEPS)
+    return xp.minimum(xp.maximum(share * share * share, 1.0), MAX_RELAXATION)
 
 
 def with_seeds(
@@ -168,10 +172,10 @@ def combine(
     """
     offset = abs(sizes.offset * shadow.trust)
     pull = xp.minimum(offset / (norms.distance + 1e-300), 1.0)
-    own = norms.error * pull - xp.minimum(ERROR_RELIEF * error, MAX_RELIEF)
+    own = norms.error * pull - xp.minimum(_RELIEF * error, MAX_RELIEF)
     valid = is_finite(own + norms.distance)
-    demand = xp.maximum(error, xp.where(valid, own, 1e6))
-    failed, heard = ~(demand < FAR) & (error <= 1), h > MIN_STEP * at.time
+    demand = xp.maximum(error, xp.where(valid, own, _NOT_FINITE))
+    failed, heard = ~(demand < _FAR) & (error <= 1), h > MIN_STEP * at.time
     chatters = (at.chatter > MAX_CHATTER) & (demand > 1) & (error <= 1)
     restart = chatters | (failed & (~heard | (shadow.failures >= MAX_FAILURES)))
     combined, pull = xp.where(heard & ~restart, demand, error), xp.where(valid, pull, 1.0)

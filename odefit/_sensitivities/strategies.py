@@ -13,6 +13,7 @@ from .attach import attach
 class Sensitivity(ABC):
     name: str
     keeps_steps = True  # whether the engine must store its steps
+    by_autograd = False  # whether autograd records the steps themselves, which only the torch engine allows
 
     def check(self, task: Task) -> None:  # noqa: B027
         """Refuse, before the solve, a task whose gradient it cannot give."""
@@ -55,7 +56,7 @@ class ForwardMode(Sensitivity):
 
 
 class Backprop(Sensitivity):
-    name = "backprop"
+    name, by_autograd = "backprop", True
 
     def solve(self, run: Run) -> Outcome:
         return run.forward(keep=False)
@@ -64,7 +65,7 @@ class Backprop(Sensitivity):
         conditioning.warn_if_poor(run.task, outcome, self.name)
 
 
-@dataclass
+@dataclass(eq=False)
 class ContinuousAdjoint(Sensitivity):
     """With `keeps_steps` it interpolates the state, and otherwise solves it backward."""
 
@@ -80,11 +81,6 @@ class ContinuousAdjoint(Sensitivity):
             return continuous.AdjointSolve(run, outcome, backsolve=not self.keeps_steps)
 
 
-_ALL = (
-    DiscreteAdjoint(),
-    ForwardMode(),
-    Backprop(),
-    ContinuousAdjoint("interpolating", True),
-    ContinuousAdjoint("backsolve", False),
-)
-SENSITIVITIES = {each.name: each for each in _ALL}
+ADJOINT, BACKPROP = DiscreteAdjoint(), Backprop()
+_CONTINUOUS = ContinuousAdjoint("interpolating", keeps_steps=True), ContinuousAdjoint("backsolve", keeps_steps=False)
+SENSITIVITIES = {each.name: each for each in (ADJOINT, ForwardMode(), BACKPROP, *_CONTINUOUS)}

@@ -6,6 +6,7 @@ from .._eager.bundles import bundle_length
 from .._inputs import tensors_in
 from .._native.kernel import execution_refusal
 from .._ode.task import Task
+from .._sensitivities.strategies import ADJOINT, BACKPROP
 from .._tracing.front_end import KEPT
 from .._tracing.model import analyse, beyond_reach, measure
 from .._tracing.operations import describe
@@ -37,20 +38,16 @@ _REMEDIES: dict[str | tuple[str, ...], str] = {
 
 def choose(task: Task, rhs: Rhs, options: Options) -> tuple[Plan, list[str]]:
     """Also returns what to warn of."""
-    if rhs.trace is not None and task.y0.is_cpu and (plan := _native_plan(rhs.trace, options)):
-        return plan, []
-    sensitivity = options.sensitivity
-    warnings = [] if options.engine == "torch" or sensitivity == "backprop" else _why_not_native(rhs, options)
-    if sensitivity == "auto":
-        sensitivity = "adjoint" if options.checkpoints is not None or bundle_length(task) else "backprop"
-    if (
-        rhs.tracer.side_effect
-        and rhs.tracer.side_effect.what == KEPT
-        and task.differentiated
-        and sensitivity != "backprop"
-    ):
+    sensitivity, warnings = options.sensitivity, []
+    if options.engine != "torch" and not (sensitivity and sensitivity.by_autograd):
+        if rhs.trace is not None and task.y0.is_cpu and _suits_native(rhs.trace, options.engine == "native"):
+            return Plan("native", sensitivity or ADJOINT), []
+        warnings = _why_not_native(rhs, options)
+    sensitivity = sensitivity or (ADJOINT if options.checkpoints is not None or bundle_length(task) else BACKPROP)
+    effect = rhs.tracer.side_effect
+    if effect and effect.what == KEPT and task.differentiated and not sensitivity.by_autograd:
         warnings.append(
-            f"f uses {rhs.tracer.side_effect}, but with sensitivity={sensitivity!r} the gradient does not pass through "
+            f"f uses {effect}, but with sensitivity={sensitivity.name!r} the gradient does not pass through "
             'what it keeps. If that is part of the loss, use sensitivity="backprop".'
         )
     return Plan("torch", sensitivity), warnings
@@ -60,15 +57,12 @@ def _affordable(calls: int, demanded: bool) -> float:
     return math.inf if demanded else _NATIVE_WORK_PER_CALL * (calls + 4)
 
 
-def _native_plan(trace: Trace, options: Options) -> Plan | None:
-    if options.engine == "torch" or options.sensitivity == "backprop" or beyond_reach(trace) or execution_refusal():
-        return None
-    affordable = _affordable(len(trace.calls), options.engine == "native")
-    if measure(trace).elements > affordable:
-        return None
-    graph, _ = analyse(trace)
-    sensitivity = "adjoint" if options.sensitivity == "auto" else options.sensitivity
-    return Plan("native", sensitivity) if graph and graph.work <= affordable else None
+def _suits_native(trace: Trace, demanded: bool) -> bool:
+    affordable = _affordable(len(trace.calls), demanded)
+    if beyond_reach(trace) or execution_refusal() or measure(trace).elements > affordable:
+        return False
+    graph = analyse(trace).graph
+    return graph is not None and graph.work <= affordable
 
 
 def _why_not_native(rhs: Rhs, options: Options) -> list[str]:

@@ -12,12 +12,11 @@ from torch import Tensor
 
 from .._inputs import to_tensor
 from .._ode.tableaus import METHODS, TSIT5, Method
+from .._sensitivities.strategies import SENSITIVITIES, Sensitivity
 
-SENSITIVITIES = ("auto", "adjoint", "forward", "backprop", "interpolating", "backsolve")
 ENGINES = ("auto", "native", "torch")
 # Below 1, every solve in the context aims at an error smaller by this factor. Analyses use it to test a loss.
 TIGHTENING: ContextVar[float] = ContextVar("tightening", default=1.0)
-_METHOD_NAMES = ("auto", *METHODS)
 
 
 class Options(NamedTuple):
@@ -30,7 +29,7 @@ class Options(NamedTuple):
     dt: float
     max_dt: float
     max_steps: int
-    sensitivity: str
+    sensitivity: Sensitivity | None  # None for "auto"
     checkpoints: int | None
     engine: str
     raises: bool
@@ -81,22 +80,23 @@ def check_options(
     if not isinstance(cache, bool):
         raise TypeError(f"cache must be True or False, got {cache!r:.80}.")
     tightening = TIGHTENING.get()
-    name = _choice("method", method, _METHOD_NAMES)
+    name = _choice("method", method, ("auto", *METHODS))
     chosen = METHODS.get(name, TSIT5)
     if dt is None and not chosen.adaptive:
         raise ValueError(f'method={name!r} takes fixed steps and needs dt. Give dt, or use the adaptive "tsit5".')
     hint = "It is a length; the direction comes from ts."
     largest = math.inf if max_dt is None else check_number("max_dt", max_dt, hint)
     step = 0.0 if dt is None else min(check_number("dt", dt, hint), largest)
-    sensitivity, engine = _choice("sensitivity", sensitivity, SENSITIVITIES), _choice("engine", engine, ENGINES)
-    if engine == "native" and sensitivity == "backprop":
+    sensitivity = SENSITIVITIES.get(_choice("sensitivity", sensitivity, ("auto", *SENSITIVITIES)))
+    engine, by_autograd = _choice("engine", engine, ENGINES), sensitivity is not None and sensitivity.by_autograd
+    if engine == "native" and by_autograd:
         raise ValueError(
             'engine="native" cannot be combined with sensitivity="backprop", since autograd cannot see into compiled '
             'code. Use sensitivity="adjoint", which gives the same gradient, or engine="torch".'
         )
     if checkpoints is not None:
         checkpoints = check_count("checkpoints", checkpoints)
-        if sensitivity == "backprop":
+        if by_autograd:
             raise ValueError(
                 f'checkpoints={checkpoints} cannot bound sensitivity="backprop", which stores every step. '
                 'Use sensitivity="adjoint".'

@@ -64,7 +64,7 @@ class PreparedSolve:
     def task_for(self, rhs: Rhs) -> Task:
         trace, task = self.trace, self.task
         inputs = rhs.inputs + self.added_inputs
-        if task.differentiated and trace is not None and self.plan.sensitivity != "backprop":
+        if task.differentiated and trace is not None and not self.plan.sensitivity.by_autograd:
             # A buffer may be refilled before the backward pass reads it, and through NumPy autograd would not notice.
             inputs[: len(rhs.inputs)] = [x if x.requires_grad else x.clone() for x in rhs.inputs]
         for position, empty in self.emptied_inputs.items():

@@ -15,7 +15,7 @@ from .._ode import tolerances
 from .._ode.controller import Progress, SolveStatus
 from .._ode.tableaus import RODAS5P
 from .._ode.task import COUNTS, STATUS, Outcome, Run, Task
-from .._sensitivities.strategies import SENSITIVITIES
+from .._sensitivities.strategies import Sensitivity
 
 Members = NDArray[np.bool_]
 
@@ -25,7 +25,7 @@ _AGREEMENT = 100.0  # times the tolerance: how far two sound solves may be apart
 
 class Plan(NamedTuple):
     engine: str
-    sensitivity: str
+    sensitivity: Sensitivity
 
 
 class Retried(NamedTuple):
@@ -57,7 +57,7 @@ def run(task: Task, plan: Plan) -> tuple[Outcome, str]:
 
 
 def _run_once(task: Task, plan: Plan) -> Outcome:
-    sensitivity = SENSITIVITIES[plan.sensitivity]
+    sensitivity = plan.sensitivity
     if task.differentiated:
         sensitivity.check(task)
     engine: Run = NativeRun(task) if plan.engine == "native" else EagerRun(task)
@@ -72,7 +72,8 @@ def _run_once(task: Task, plan: Plan) -> Outcome:
 
 
 def _finished(at: Progress) -> Members:
-    return (at.status == SolveStatus.DONE) | (at.status == SolveStatus.INACCURATE)
+    finished: Members = (at.status == SolveStatus.DONE) | (at.status == SolveStatus.INACCURATE)
+    return finished
 
 
 def _select(task: Task, members: Members) -> Task:

@@ -78,7 +78,8 @@ def solve(
         method: `"tsit5"`, `"dopri5"`, `"bosh3"` or `"stiff"` with step control; `"euler"`, `"heun"` or `"rk4"` at the
             fixed step `dt`; `"auto"` is Tsit5 until it meets stiffness.
         rtol: The relative tolerance of a step: by default 1e-7 in float64 and 1e-4 in float32.
-        atol: The absolute tolerance, as a number or one for each component: by default 1e-9 or 1e-6.
+        atol: The absolute tolerance, as a number or one for each component. By default it follows each
+            component's own size, so any units will do.
         dt: The fixed step, or an adaptive method's first step.
         max_dt: The longest step.
         max_steps: How many steps, accepted or not, an adaptive method may take for each member.
@@ -164,7 +165,7 @@ def _solve(arguments: Arguments, timing: Timing, settings: Mapping[str, Any]) ->
 def _stats(report: Array, members: int | None, plan: retries.Plan, method: str) -> Stats:
     counts = report[:, COUNTS].T.astype(np.int64)
     steps, rejected, evaluations = torch.from_numpy(counts) if members else counts[:, 0].tolist()
-    return Stats(steps, rejected, evaluations, plan.engine, method, plan.sensitivity)
+    return Stats(steps, rejected, evaluations, plan.engine, method, plan.sensitivity.name)
 
 
 def _solution(

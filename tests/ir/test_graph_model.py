@@ -10,6 +10,7 @@ from odefit._eager.graph_model import GraphModel
 from odefit._ir import graph as g
 from odefit._ir.graph import F64
 from odefit._ode.model import Graph
+from odefit._sensitivities.strategies import ADJOINT, BACKPROP
 from odefit._solving.retries import Plan, run
 from tests.problems import close, double, each_engine, gradient, leaf
 
@@ -44,7 +45,7 @@ def task_with(model, y0, method):
 def test_values_and_gradients(rates, method, engine):
     y0, k, gain = leaf([2.0, 0.5]), leaf(rates), leaf(3.0)
     model = GraphModel(GRAPH, {"k": k, "gain": gain}, batched=["k"] if k.ndim else [])
-    outcome, _ = run(task_with(model, y0, method), Plan(engine, "adjoint" if engine == "native" else "backprop"))
+    outcome, _ = run(task_with(model, y0, method), Plan(engine, ADJOINT if engine == "native" else BACKPROP))
     expected = closed_form(y0, k, gain)
     close(outcome.ys, expected, rtol=1e-4)
     close(*(gradient(ys.square().sum(), y0, k, gain) for ys in (outcome.ys, expected)), rtol=1e-3)

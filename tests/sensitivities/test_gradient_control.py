@@ -79,7 +79,13 @@ TERMS = {
     "PEAK_SHARE": (0, GUARD, 1e-6, 200),
     "SEED_SHARE": (1e-30, Case(lambda t, y, c: 1 - y.exp(), lambda p: p, 4, 0.0, math.exp(-4)), 1e-5, 50),
     "SEED_DECAY": (1, Case(filled_in_tiny_units, [1.0, 0.0], 10, 0.0, 1e-12 * forced(1, 9, 10)), 1e-4, 400),
-    "EXCITATION": (0, Case(lambda t, y, c: [-0.3 * y[0], -5 * (y[1] - c)], [1.0, 3.0], 100, 1.0, 1.0), 1e-6, 300),
+    "EXCITATION EXCITATION_ULPS": (
+        0,
+        Case(lambda t, y, c: [-0.3 * y[0], -5 * (y[1] - c)], [1.0, 3.0], 100, 1.0, 1.0),
+        1e-6,
+        300,
+    ),
+    "EXCITATION_ULPS": (0, Case(cancelling(30), 1.0, 10, 1.0, 1.0, dtype=torch.float32), 1e-3, 100),
     "AT_REST": (1e5, Case(forcing(1e9), 1e9, 5, 0.0, forced(0.1, 6, 5)), 1e-6, 300),
     "MAX_ACTIVITY": (0, Case(rectified, [1.0, 0.0, 1.0], 4 * math.pi, 1.0, 8.0), 1e-4, 170),
     "ACTIVITY_DECAY": (0, NOISY, 1e-3, 100),
@@ -96,7 +102,8 @@ TERMS = {
 def test_a_term_is_needed(name, monkeypatch):
     off, case, allowed, most = TERMS[name]
     assert case.measure("torch", most) < allowed
-    monkeypatch.setattr(gradient_control, name, off)
+    for each in name.split():
+        monkeypatch.setattr(gradient_control, each, off)
     assert not case.measure("torch", most) < allowed
 
 
