@@ -35,6 +35,7 @@ class Step(NamedTuple):
     error: Callable[[], Vector]  # deferred, so that it stays out of the gradient's graph
     last_points: tuple[Vector, ...] = ()  # of an explicit step: where its last two stages were evaluated
     linearisation: Linearisation | None = None  # of an implicit step
+    euler: Callable[[], Vector] | None = None  # likewise: h times dy/dt at its start
 
 
 class Trial(NamedTuple):
@@ -78,7 +79,13 @@ def _rosenbrock_step(method: Method, system: System, t: Scalar, h: Scalar, y: Ve
         defect = system.blend((1.0, *(-w for w in derivative)), (slope, *stages), gamma * h)
         return abs(system.blend(method.error, stages, h)) + abs(solve(defect))
 
-    return Step(y + system.blend(method.b, stages, h), stages, error, linearisation=linearisation)
+    return Step(
+        y + system.blend(method.b, stages, h),
+        stages,
+        error,
+        linearisation=linearisation,
+        euler=lambda: system.blend((1.0,), (linearisation.dydt,), h),
+    )
 
 
 def _dense_weights(method: Method, fraction: float) -> tuple[list[float], list[float]]:
@@ -93,16 +100,19 @@ def _dense_weights(method: Method, fraction: float) -> tuple[list[float], list[f
 
 
 def trial_of(method: Method, step: Step, y: Vector, pattern: Vector, watched: Vector | None = None) -> Trial:
-    """`pattern` is irregular and near one. `watched` is positive for components to check for growth, and else zero."""
+    """`pattern` is irregular and near one. `watched` has the sign of each component to check for growth, or zero."""
     error = step.error() if method.adaptive else step.end
     if step.linearisation is None:  # Hairer and Wanner, Solving ODEs II, (IV.2.26)
         before, after = step.last_points
         probe = (step.stages[-1] - step.stages[-2], after - before) if method.adaptive else (after, after)
         return Trial(step.end, error, probe, None)
     _, _, multiply, solve = step.linearisation
-    # Near zero, amounts only feed each other, and the inverse of I - shift * Jacobian then has no negative entry unless
-    # an eigenvalue exceeds 1 / shift (Berman and Plemmons, Nonnegative Matrices, chapter 6).
-    damped = None if watched is None else (watched > 0) & (solve(watched) < -_SIGN_MARGIN * watched)
+    # A mode that grows at the rate λ > 1 / shift changes sign under (I - shift * Jacobian)⁻¹, and the step damps it.
+    # In an oscillation a component that moves away from zero keeps its sign under that inverse.
+    damped = None
+    if watched is not None and step.euler is not None:
+        outward = watched * step.euler() > 0
+        damped = outward & (watched * solve(abs(watched) * y) < -_SIGN_MARGIN * watched * y)
     return Trial(step.end, error, (multiply(pattern * y), pattern * y), damped)
 
 

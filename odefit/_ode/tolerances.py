@@ -112,9 +112,9 @@ def is_sunk(scales: Scales, size: Vector) -> Vector:
 
 
 def uncontrolled(vp: VectorOps, scales: Scales, y: Vector, atol: Vector) -> Vector:
-    """atol for each component that has sunk to near it, and zero for the others."""
+    """The sign of each component that has sunk to near its atol, and zero for the others."""
     size = abs(y)
-    return vp.where(is_sunk(scales, size) & (size < _UNCONTROLLED * atol) & (size > 0), atol, 0.0)
+    return vp.where(is_sunk(scales, size) & (size < _UNCONTROLLED * atol) & (size > 0), y / size, 0.0)
 
 
 def with_regrowth(
@@ -140,7 +140,9 @@ def rounding_offset(vp: VectorOps, accuracy: Accuracy, y: Vector, pattern: Vecto
     return vp.factor(_ROUNDING_MARGIN * accuracy.eps) * pattern * y
 
 
-def with_rounding(vp: VectorOps, accuracy: Accuracy, scales: Scales, rounding: Vector, error: Vector) -> Scales:
+def with_rounding(
+    vp: VectorOps, accuracy: Accuracy, scales: Scales, rounding: Vector, error: Vector, allowed: Vector
+) -> Scales:
     """After a rejection: allow the part of the `error` that `rounding` explains. Shorter steps would not cure it.
 
     Without this, a component that is nothing but the rounding error of others, such as a velocity at rest, would hold
@@ -149,14 +151,16 @@ def with_rounding(vp: VectorOps, accuracy: Accuracy, scales: Scales, rounding: V
     most = vp.factor(_ROUNDING_MARGIN * accuracy.eps) * vp.total(scales.peak)
     unavoidable = vp.minimum(abs(rounding), _ROUNDING_MARGIN * error)
     unavoidable = vp.where(scales.peak > 0, vp.minimum(unavoidable, most), unavoidable)
-    return scales._replace(floor=vp.where(unavoidable > scales.floor, unavoidable, scales.floor))
+    return scales._replace(floor=vp.where(unavoidable > allowed, unavoidable, scales.floor))
 
 
-def with_time_resolution(vp: VectorOps, accuracy: Accuracy, scales: Scales, rate: Vector, time: Scalar) -> Scales:
+def with_time_resolution(
+    vp: VectorOps, accuracy: Accuracy, scales: Scales, rate: Vector, time: Scalar, allowed: Vector
+) -> Scales:
     """After a rejection near the resolution of time: allow the error of meeting a jump of f some ulps late."""
     late = vp.factor(_TIME_ULPS * time) * rate
     late = vp.where(scales.peak > 0, vp.minimum(late, vp.factor(accuracy.rtol) * scales.peak), late)
-    return scales._replace(floor=vp.where(is_finite(late) & (late > scales.floor), late, scales.floor))
+    return scales._replace(floor=vp.where(is_finite(late) & (late > allowed), late, scales.floor))
 
 
 def relative_guess_error(vp: VectorOps, accuracy: Accuracy, scales: Scales) -> Vector:

@@ -123,7 +123,7 @@ def advance(engine: Engine) -> None:
     watched = accepted & (by_atol + at.by_atol > 0)
     engine.when(watched, lambda: _watch_atol(engine, trial, size, allowed, h, watched))
     if engine.automatic:
-        engine.when(rejected, lambda: _allow_unavoidable_errors(engine, trial, h, rejected))
+        engine.when(rejected, lambda: _allow_unavoidable_errors(engine, trial, allowed, h, rejected))
     engine.commit(_accept_or_reject(engine, target, error, eigenvalue, move))
 
 
@@ -213,18 +213,22 @@ def _watch_atol(engine: Engine, trial: Trial, size: Vector, allowed: Vector, h: 
     engine.when_any(by_atol | (engine.scales.error > 0), follow_sunk_components)
 
 
-def _allow_unavoidable_errors(engine: Engine, trial: Trial, h: Scalar, rejected: Scalar) -> None:
+def _allow_unavoidable_errors(engine: Engine, trial: Trial, allowed: Vector, h: Scalar, rejected: Scalar) -> None:
     xp, vp, at, accuracy = engine.xp, engine.vp, engine.at, engine.accuracy
     turn = (at.rejected + 1) / _ROUNDING_CHECKS
     checked, short = rejected & (xp.floor(turn) >= turn), rejected & (h < _NEAR_TIME_RESOLUTION * at.time)
 
     def allow_rounding() -> None:
         rounding = engine.rounding(tolerances.rounding_offset(vp, accuracy, engine.y, engine.pattern))
-        engine.update(checked, scales=tolerances.with_rounding(vp, accuracy, engine.scales, rounding, abs(trial.error)))
+        engine.update(
+            checked, scales=tolerances.with_rounding(vp, accuracy, engine.scales, rounding, abs(trial.error), allowed)
+        )
 
     def allow_lateness() -> None:
         rate = (abs(trial.end - engine.y) + abs(trial.error)) / vp.factor(h)
-        engine.update(short, scales=tolerances.with_time_resolution(vp, accuracy, engine.scales, rate, at.time))
+        engine.update(
+            short, scales=tolerances.with_time_resolution(vp, accuracy, engine.scales, rate, at.time, allowed)
+        )
 
     engine.when(checked, allow_rounding)
     engine.when(short, allow_lateness)

@@ -19,6 +19,8 @@ from . import forward
 # costs time is strict.
 _STRICT, _TOLERABLE = 0.1, 10.0
 _UNCHECKED_BOUND = 1e3  # likewise. The bound is seldom reached, so without a check only this is worth a warning
+_NEGLIGIBLE = 1e-2
+_LOST = "End ts once the solution is at rest, or eliminate a conserved total from the model."
 
 
 def _warn(remedy: str) -> None:
@@ -34,41 +36,37 @@ def warn_if_poor(task: Task, outcome: Outcome, name: str) -> None:
         _warn(f'sensitivity={name!r} cannot check for that; "adjoint" does.')
 
 
+def _pattern_like(x: Tensor, start: int = 0) -> Tensor:
+    return torch.from_numpy(pattern(x.numel(), start)).view(x.shape).to(x.dtype).to(x.device)
+
+
 def _directions(task: Task, needs: Sequence[bool]) -> list[Tensor | None]:
     """An irregular tangent that moves each entry in proportion to its size."""
     return [
-        torch.from_numpy(pattern(x.numel(), i)).view(x.shape).to(x.dtype).to(x.device) * x.detach().where(x != 0, 1.0)
-        if need and x is not None
-        else None
+        _pattern_like(x, i) * x.detach().where(x != 0, 1.0) if need and x is not None else None
         for i, (x, need) in enumerate(zip(task.tensors, needs, strict=True))
     ]
 
 
 def _agree(
-    run: Run, cotangent: Tensor, gradients: Sequence[Tensor | None], needs: Sequence[bool], allowed: float
+    run: Run, peaks: Tensor, cotangent: Tensor, gradients: Sequence[Tensor | None], needs: Sequence[bool], allowed: float
 ) -> bool:
     """The dot product test: <cotangent, J v> by a tangent, against <gradient, v>."""
-    direction = _directions(run.task, needs)
+    task, direction = run.task, _directions(run.task, needs)
     [tangent] = run.jvp([direction], needs)
     pushed = (cotangent * tangent).nan_to_num().flatten()
-    pulled = [
-        (x * v).flatten().to(pushed)
-        for x, v in zip(gradients, direction, strict=True)
-        if x is not None and v is not None
-    ]
-    terms = torch.cat([-pushed, *pulled])
-    return not terms.sum().abs() > allowed * run.task.tolerances.rtol * terms.abs().sum()
+    pairs = zip(gradients, direction, strict=True)
+    terms = torch.cat([-pushed, *((x * v).flatten().to(pushed) for x, v in pairs if x is not None and v is not None)])
+    # A gradient that is zero beside the size of the state has no digits to lose.
+    least = _NEGLIGIBLE * (cotangent.nan_to_num().abs().reshape(len(peaks), -1, task.size) * peaks[:, None]).sum()
+    return not terms.sum().abs() > allowed * task.tolerances.rtol * (terms.abs().sum() + least)
 
 
-_LOST = "End ts once the solution is at rest, or eliminate a conserved total from the model."
-
-
-def checked_jacobian(run: Run) -> Derivatives:
-    jacobian, task = forward.Jacobian(run), run.task
+def checked_jacobian(run: Run, outcome: Outcome) -> Derivatives:
+    jacobian, task, peaks = forward.Jacobian(run), run.task, torch.as_tensor(outcome.peaks)
     needs = [x is not None and x.requires_grad for x in task.tensors]
-    cotangent = torch.from_numpy(pattern(torch.Size(task.output_shape).numel())).to(task.y0.dtype).to(task.y0.device)
-    cotangent = cotangent.view(task.output_shape)
-    if not _agree(run, cotangent, jacobian.vjp(cotangent, needs), needs, _TOLERABLE):
+    cotangent = _pattern_like(outcome.ys)
+    if not _agree(run, peaks, cotangent, jacobian.vjp(cotangent, needs), needs, _TOLERABLE):
         _warn(_LOST)
     return jacobian
 
@@ -76,16 +74,16 @@ def checked_jacobian(run: Run) -> Derivatives:
 class CheckedAdjoint:
     """The discrete adjoint, or tangents where it has lost its digits."""
 
-    def __init__(self, run: Run) -> None:
-        self._run, self.jvp = run, run.jvp
+    def __init__(self, run: Run, outcome: Outcome) -> None:
+        self._run, self._peaks, self.jvp = run, torch.as_tensor(outcome.peaks), run.jvp
 
     def vjp(self, cotangent: Tensor, needs: Sequence[bool]) -> list[Tensor | None]:
         run = self._run
         gradients = run.vjp(cotangent, needs)
-        if _agree(run, cotangent, gradients, needs, _STRICT):
+        if _agree(run, self._peaks, cotangent, gradients, needs, _STRICT):
             return gradients
         if forward.fits(run.task):
             gradients = forward.Jacobian(run).vjp(cotangent, needs)
-        if not _agree(run, cotangent, gradients, needs, _TOLERABLE):
+        if not _agree(run, self._peaks, cotangent, gradients, needs, _TOLERABLE):
             _warn(_LOST)
         return gradients

@@ -39,7 +39,7 @@ class DiscreteAdjoint(Sensitivity):
         return run.forward(keep=True)
 
     def derivatives(self, run: Run, outcome: Outcome) -> Derivatives:
-        return conditioning.CheckedAdjoint(run) if is_poorly_conditioned(run.task, outcome) else run
+        return conditioning.CheckedAdjoint(run, outcome) if is_poorly_conditioned(run.task, outcome) else run
 
 
 class ForwardMode(Sensitivity):
@@ -51,7 +51,7 @@ class ForwardMode(Sensitivity):
     def derivatives(self, run: Run, outcome: Outcome) -> Derivatives:
         with torch.no_grad():
             if is_poorly_conditioned(run.task, outcome):
-                return conditioning.checked_jacobian(run)
+                return conditioning.checked_jacobian(run, outcome)
             return forward.Jacobian(run)
 
 

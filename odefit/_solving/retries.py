@@ -161,7 +161,10 @@ def _follow_regrowth(task: Task, plan: Plan, result: Retried) -> Retried:
         return result
     second = _solve_again(task, plan, members, **changes)
     again = second.outcome.progress
-    if (_finished(at)[members] & (~_finished(again) | (again.regrowth > 1))).any():
+    unsettled = ~_finished(again) | (again.regrowth > 1) & (
+        _distances(task, result.outcome, members, second.outcome).max(axis=(1, 2)) > _AGREEMENT
+    )
+    if (_finished(at)[members] & unsettled).any():
         warn(
             "A component sinks so far below its peak before it grows again that it may have grown from the solver's "
             "own error, and no smaller atol resolves it. Solve for its logarithm, or use float64 if this is float32."
@@ -169,15 +172,28 @@ def _follow_regrowth(task: Task, plan: Plan, result: Retried) -> Retried:
     return _replaced(result, members, second) if _finished(again).any() else result
 
 
-def _warn_if_apart(task: Task, first: Outcome, members: Members, second: Outcome) -> None:
-    shape = (-1, task.outputs, task.size)
-    ys, exact = _host(first.ys).reshape(shape)[members], _host(second.ys).reshape(shape)
-    allowed = task.tolerances.atol + task.tolerances.rtol * np.abs(exact)
+def _outputs(task: Task, outcome: Outcome) -> NDArray[np.float64]:
+    return _host(outcome.ys).reshape(-1, task.outputs, task.size)
+
+
+def _distances(task: Task, first: Outcome, members: Members, second: Outcome) -> NDArray[np.float64]:
+    """Between the outputs of some members and those of their second solve, in units of the first's tolerance."""
+    exact, rtol = _outputs(task, second), task.tolerances.rtol
+    atol = (
+        task.accuracy.peak_share * _host(first.peaks)[members, None]
+        if task.tolerances.automatic
+        else task.tolerances.atol
+    )
     with np.errstate(all="ignore"):
-        apart = np.nan_to_num(np.abs(ys - exact) / allowed)
-    if apart.max() > _AGREEMENT:
-        where = np.unravel_index(apart.argmax(), apart.shape)
+        return np.nan_to_num(np.abs(_outputs(task, first)[members] - exact) / (atol + rtol * np.abs(exact)))
+
+
+def _warn_if_apart(task: Task, first: Outcome, members: Members, second: Outcome) -> None:
+    distances = _distances(task, first, members, second)
+    if distances.max() > _AGREEMENT:
+        where = np.unravel_index(distances.argmax(), distances.shape)
         warn(
             f"{task.component_name(int(where[2]))} sinks below atol and then grows back from the solver's own error: "
-            f"it reaches {ys[where]:.4g} where a smaller atol gives {exact[where]:.4g}. Lower atol, or leave it out."
+            f"it reaches {_outputs(task, first)[members][where]:.4g} where a smaller atol gives "
+            f"{_outputs(task, second)[where]:.4g}. Lower atol, or leave it out."
         )

@@ -198,3 +198,11 @@ def test_a_conserved_total_over_a_long_time(end, mode):
 def test_a_sensitivity_that_cannot_check_for_rounding_says_so():
     with pytest.warns(OdefitWarning, match=r"total is conserved.*'backprop' cannot check"):
         solve(exchange, [1, 0, 0], [0, 1e15], leaf([0.8, 0.6, 0.3, 0.45]), sensitivity="backprop", rtol=1e-5)
+
+
+@pytest.mark.parametrize("sensitivity", ["adjoint", "forward"])
+@pytest.mark.parametrize("rate", [1e10, 1e14, 1e20])
+def test_a_very_fast_decay_is_not_warned_of(rate, sensitivity):
+    k = leaf(rate)
+    ys = solve(lambda t, y, k: -k * y, 1.0, [0, 1, 4], k, sensitivity=sensitivity).ys
+    close(rate * gradient(ys.sum(), k), [0.0], atol=1e-9)

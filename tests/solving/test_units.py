@@ -168,3 +168,30 @@ def test_refilling_an_empty_compartment_is_no_rebound(atol, method):
     solution = solve(f, [1.0, 0.0], [0, 50, 130], doses=[Dose(50.0, 1.0)], atol=atol, method=method)
     close(solution.ys[-1], [0.5, 1], rtol=1e-5)
     assert solution.stats.steps < 700
+
+
+@each_dtype
+@pytest.mark.parametrize("method", ["auto", "stiff"])
+def test_an_oscillation_that_dies_away_is_no_rebound(method, dtype):
+    solution = solve(
+        lambda t, y: [y[1], -y[0] - 0.5 * y[1]], torch.tensor([1, 0], dtype=dtype), [0, 5e4], method=method
+    )
+    close(solution.ys[-1], [0, 0], atol=1e-9)
+    assert solution.stats.steps < 1500
+
+
+def test_a_rebound_of_a_nonlinear_infection():
+    def infection(t, y, log=False):
+        rate = 8e-7 * (1 - 0.99 * (t > 100) * (t < 160)) * y[0]
+        if log:
+            return [
+                1e4 - 0.01 * y[0] - rate * np.exp(y[2]),
+                rate * np.exp(y[2] - y[1]) - 0.7,
+                100 * np.exp(y[1] - y[2]) - 13,
+            ]
+        return [1e4 - 0.01 * y[0] - rate * y[2], rate * y[2] - 0.7 * y[1], 100 * y[1] - 13 * y[2]]
+
+    expected = [1e6, 0.0, 0.0]
+    for span in (0, 100), (100, 160), (160, 300):
+        expected = scipy_solution(infection, expected, span, True, method="LSODA", rtol=1e-10, atol=1e-10)[-1]
+    close(solve(infection, [1e6, 1, 1], [0, 300]).ys[-1], [expected[0], *np.exp(expected[1:])], rtol=1e-3)
