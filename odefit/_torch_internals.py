@@ -100,6 +100,12 @@ def has_saved_tensor_hooks() -> bool:
     return _top_saved_tensor_hooks is not None and _top_saved_tensor_hooks(False) is not None
 
 
+def without_saved_tensor_hooks() -> AbstractContextManager[Any]:
+    """Hides work from activation checkpointing. torch.func refuses any hooks, so none are set without need."""
+    hidden = has_saved_tensor_hooks()
+    return torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach) if hidden else nullcontext()
+
+
 class _EagerStance:
     """The compiler's stance belongs to the process, so the first thread in sets it and the last one out restores it."""
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from .._ode import gradient_control
+from .._torch_internals import without_saved_tensor_hooks
 from .scalars import PerMember
 from .stepper import Indices, Stepper
 from .system import TorchSystem, moved
@@ -59,9 +60,9 @@ class ShadowInputs:
             return
         inputs, batched = self._inputs(original)
         inputs = [x.detach().requires_grad_(i in self._moved) for i, x in enumerate(inputs)]
-        # The hooks hide this small graph from activation checkpointing.
-        with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach):
-            dydt = original.with_inputs(inputs, batched)(t, y.detach().requires_grad_()) + 0 * weights.requires_grad_()
+        with torch.enable_grad(), without_saved_tensor_hooks():
+            copies = [x.clone() if x.requires_grad else x for x in inputs]  # f may write to a buffer of its own
+            dydt = original.with_inputs(copies, batched)(t, y.detach().requires_grad_()) + 0 * weights.requires_grad_()
             gradients = torch.autograd.grad(dydt, [inputs[i] for i in self._moved], weights, materialize_grads=True)
         for (i, each), gradient in zip(self._moved.items(), gradients, strict=True):
             value, shape = inputs[i].reshape(each.offset.shape), each.offset.shape

@@ -136,6 +136,11 @@ def relaxation(xp: ScalarOps, at: Progress) -> Scalar:
     return xp.minimum(xp.maximum(share * share * share, 1.0), MAX_RELAXATION)
 
 
+def _at_rest(xp: ScalarOps, sizes: OffsetSizes, offset: Scalar) -> Scalar:
+    """What the difference of the error estimates may always be, in units of the tolerance."""
+    return xp.maximum(AT_REST * offset, sizes.noise)
+
+
 def with_seeds(
     vp: VectorOps, scales: Scales, shadow: Shadow, seed: Vector, difference: Vector, offset: Scalar
 ) -> Vector:
@@ -152,7 +157,7 @@ def compare(
     """Also returns the `activity` as it will be if the step is accepted."""
     offset, per_allowed = abs(sizes.offset * shadow.trust), 1 / allowed
     activity = vp.minimum(vp.maximum(abs(state.error) * per_allowed, ACTIVITY_DECAY * activity), MAX_ACTIVITY)
-    least = xp.maximum(AT_REST * offset, sizes.noise) * relaxation(xp, at)
+    least = _at_rest(xp, sizes, offset) * relaxation(xp, at)
     share = vp.maximum(vp.factor(offset * (1 / MAX_OFFSET)) * activity, vp.factor(least))
     per_allowed = per_allowed / share
     error = (beside.error - state.error) * per_allowed
@@ -172,7 +177,8 @@ def combine(
     """
     offset = abs(sizes.offset * shadow.trust)
     pull = xp.minimum(offset / (norms.distance + 1e-300), 1.0)
-    own = norms.error * pull - xp.minimum(_RELIEF * error, MAX_RELIEF)
+    # Without its rounding error taken off, the two engines would size their steps by different noise.
+    own = norms.error * pull - xp.minimum(_RELIEF * error, MAX_RELIEF) - 0.5 * sizes.noise / _at_rest(xp, sizes, offset)
     valid = is_finite(own + norms.distance)
     demand = xp.maximum(error, xp.where(valid, own, _NOT_FINITE))
     failed, heard = ~(demand < _FAR) & (error <= 1), h > MIN_STEP * at.time

@@ -49,7 +49,12 @@ def _directions(task: Task, needs: Sequence[bool]) -> list[Tensor | None]:
 
 
 def _agree(
-    run: Run, peaks: Tensor, cotangent: Tensor, gradients: Sequence[Tensor | None], needs: Sequence[bool], allowed: float
+    run: Run,
+    peaks: Tensor,
+    cotangent: Tensor,
+    gradients: Sequence[Tensor | None],
+    needs: Sequence[bool],
+    allowed: float,
 ) -> bool:
     """The dot product test: <cotangent, J v> by a tangent, against <gradient, v>."""
     task, direction = run.task, _directions(run.task, needs)

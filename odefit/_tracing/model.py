@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import NamedTuple
 
 from torch import Tensor
@@ -44,6 +45,11 @@ class TracedModel(Rhs, Model):
         return replace(self, inputs=inputs)
 
     def rounding(self) -> float:
+        return self._rounding
+
+    @cached_property
+    def _rounding(self) -> float:
+        """Kept for the backward pass, by when the tracer has let go of its values."""
         return (self.trace or self.tracer.to_trace()).rounding()
 
     def vmap_cost(self) -> TorchCost | None:

@@ -1,7 +1,6 @@
 """The right-hand side of one solve: the user's `f` with all that it reads, as found by tracing one call."""
 
 from collections.abc import Hashable, Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +9,7 @@ from torch import Tensor
 
 from .._inputs import tensors_in
 from .._randomness import RandomState
-from .._torch_internals import has_saved_tensor_hooks, is_newer
+from .._torch_internals import is_newer, without_saved_tensor_hooks
 from .arguments import Arguments
 from .trace import Site, Trace
 from .tracer import Tracer
@@ -67,9 +66,7 @@ def trace_call(arguments: Arguments, time: float, state: Tensor, tracer: Tracer 
     tracer.member, tracer.folds_constants = arguments.member, True
     t, y = fresh_point(time, state)
     # Activation checkpointing needs two runs of a solve to save the same tensors, however often each traces f.
-    hidden = has_saved_tensor_hooks()
-    hooks = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach) if hidden else nullcontext()
-    with torch.set_grad_enabled(t.requires_grad), hooks:
+    with torch.set_grad_enabled(t.requires_grad), without_saved_tensor_hooks():
         tracer.call(arguments.function, t, y, arguments.parameters, arguments.batched)
     return tracer
 
