@@ -2,12 +2,15 @@
 
 import sys
 import warnings
+from contextvars import ContextVar
 from pathlib import Path
 from types import FrameType
 
 import torch
 
 _LIBRARIES = tuple(str(Path(file).parent / "_")[:-1] for file in (__file__, torch.__file__))
+# Whether a fit is evaluating a trial point, which it can do without.
+IN_TRIAL: ContextVar[bool] = ContextVar("in_trial", default=False)
 
 
 class OdefitError(Exception):

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._errors import SolveError
+from .._errors import IN_TRIAL, SolveError
 from .._randomness import Randomness
 from .._torch_internals import gradients
 from .._trees import map_leaves
@@ -167,7 +167,11 @@ class LossObjective(Objective):
     def _call(
         self, argument: Any, batch: Batch, inputs: list[Tensor], need: Need, vectors: list[Tensor]
     ) -> tuple[Tensor, Tensor | None, tuple[Any, ...]]:
-        output, extras = call_loss(self.loss, argument, *batch)
+        token = IN_TRIAL.set(self._initial is None)
+        try:
+            output, extras = call_loss(self.loss, argument, *batch)
+        finally:
+            IN_TRIAL.reset(token)
         loss = self._scalar(output, need)
         if self._checks is not None:
             self._checks.add(output, inputs)

@@ -72,6 +72,7 @@ def _column(fitted: FittedLoss, loss: Callable[..., Any] | None, gradient: Array
         nodes, values = np.append(multiples, 0.0), np.append(slopes[:, index], gradient[index]) - gradient[index]
         parabola = np.polyfit(nodes, values, 2)
         error = abs(parabola[1] - column[index] * length) + np.abs(np.polyval(parabola, nodes) - values).max()
+        error += fitted.eps * abs(gradient[index])  # rounded slopes can lie on a line by chance
         if column[index] and (error := error / abs(column[index] * length)) < least:
             best, least = column, error
     return best, least

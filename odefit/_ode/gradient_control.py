@@ -45,6 +45,7 @@ _FAR = 100.0  # an error that shortening hardly cures: a jump of f, or the edge 
 _NOT_FINITE = 1e6  # the error that stands for NaN
 MAX_FAILURES = 10  # such errors in a row. It is then placed anew: nearer, and on the other side
 MAX_CHATTER = 15  # likewise after this many rejections on the spot, as when it slides along a jump
+_CRAWL = 1e-5  # if the step is also below this share of the solve
 MIN_STEP = 1e-11  # likewise at once when the step is this short, relative to the time
 SEED_RETREAT = 1e-10  # offsets that rest on a guess then shrink by this, in case the guess was in the wrong units
 _MIN_TRUST = 1e-2  # after seven retreats it stops, and the solve says so
@@ -168,8 +169,9 @@ def compare(
 
 
 def combine(
-    xp: ScalarOps, sizes: OffsetSizes, shadow: Shadow, norms: Norms, error: Scalar, at: Progress, h: Scalar
-) -> tuple[Scalar, Scalar, Shadow]:
+    xp: ScalarOps, sizes: OffsetSizes, shadow: Shadow, norms: Norms, error: Scalar, at: Progress, h: Scalar,
+    horizon: Scalar,
+) -> tuple[Scalar, Scalar, Shadow]:  # fmt: skip
     """Combine the derivative's error in a step with the state's `error`.
 
     Returns the error to judge the step by, the factor that pulls the shadow back towards the state if the step is
@@ -182,7 +184,7 @@ def combine(
     valid = is_finite(own + norms.distance)
     demand = xp.maximum(error, xp.where(valid, own, _NOT_FINITE))
     failed, heard = ~(demand < _FAR) & (error <= 1), h > MIN_STEP * at.time
-    chatters = (at.chatter > MAX_CHATTER) & (demand > 1) & (error <= 1)
+    chatters = (at.chatter > MAX_CHATTER) & (h < _CRAWL * horizon) & (demand > 1) & (error <= 1)
     restart = chatters | (failed & (~heard | (shadow.failures >= MAX_FAILURES)))
     combined, pull = xp.where(heard & ~restart, demand, error), xp.where(valid, pull, 1.0)
     after = shadow._replace(

@@ -139,10 +139,11 @@ class Outcome(NamedTuple):
         return set(self.report[:, STATUS].tolist()) == {SolveStatus.STIFF}
 
 
-def is_poorly_conditioned(task: Task, outcome: Outcome, allowed: float = 10.0) -> bool:
+def is_poorly_conditioned(task: Task, outcome: Outcome, allowed: float = 0.5) -> bool:
     """Whether rounding may move an adjoint by more than `allowed` times rtol. See `_sensitivities.conditioning`."""
     if not task.method.implicit:
         return False
+    # The eigenvalue behind this count can be ten times too small.
     time_constants: float = max(outcome.report[:, _TIME_CONSTANTS].tolist())
     return time_constants * torch.finfo(task.y0.dtype).eps > allowed * task.tolerances.rtol
 

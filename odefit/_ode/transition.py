@@ -249,7 +249,9 @@ def _with_gradient_error(
 
     def combine() -> Sequence[Scalar]:
         found, after = Norms._make(compared), Perturbation._make(measured[count:])
-        combined, pull, shadow = gradient_control.combine(xp, engine.offsets, engine.shadow, found, error, engine.at, h)
+        combined, pull, shadow = gradient_control.combine(
+            xp, engine.offsets, engine.shadow, found, error, engine.at, h, engine.horizon
+        )
         combined, pull, *scalars = engine.keep(combined, pull, *shadow)
         engine.update(active, shadow=Shadow._make(scalars))
         engine.update(active & (combined <= 1), perturbation=after._replace(offset=vp.factor(pull) * after.offset))

@@ -17,9 +17,10 @@ from . import forward
 
 # How far two ways to a gradient may differ, in units of rtol. Errors can cancel in the check, so the one that only
 # costs time is strict.
-_STRICT, _TOLERABLE = 0.1, 10.0
-_UNCHECKED_BOUND = 1e3  # likewise. The bound is seldom reached, so without a check only this is worth a warning
-_NEGLIGIBLE = 1e-2
+_STRICT, _TOLERABLE = 1e-3, 10.0
+_UNCHECKED_BOUND = 1e2  # likewise. The bound is seldom reached, so without a check only this is worth a warning
+_ROUNDING_ULPS = 100.0  # by which two sound sums may differ
+_NEGLIGIBLE = 1e-2  # of the state
 _LOST = "End ts once the solution is at rest, or eliminate a conserved total from the model."
 
 
@@ -64,7 +65,8 @@ def _agree(
     terms = torch.cat([-pushed, *((x * v).flatten().to(pushed) for x, v in pairs if x is not None and v is not None)])
     # A gradient that is zero beside the size of the state has no digits to lose.
     least = _NEGLIGIBLE * (cotangent.nan_to_num().abs().reshape(len(peaks), -1, task.size) * peaks[:, None]).sum()
-    return not terms.sum().abs() > allowed * task.tolerances.rtol * (terms.abs().sum() + least)
+    share = max(allowed * task.tolerances.rtol, _ROUNDING_ULPS * torch.finfo(terms.dtype).eps)
+    return not terms.sum().abs() > share * (terms.abs().sum() + least)
 
 
 def checked_jacobian(run: Run, outcome: Outcome) -> Derivatives:

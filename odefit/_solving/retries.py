@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 
 from .._eager.run import EagerRun
-from .._errors import warn
+from .._errors import IN_TRIAL, SolveError, warn
 from .._native.run import NativeRun
 from .._ode import tolerances
 from .._ode.controller import Progress, SolveStatus
@@ -165,10 +165,13 @@ def _follow_regrowth(task: Task, plan: Plan, result: Retried) -> Retried:
         _distances(task, result.outcome, members, second.outcome).max(axis=(1, 2)) > _AGREEMENT
     )
     if (_finished(at)[members] & unsettled).any():
-        warn(
+        message = (
             "A component sinks so far below its peak before it grows again that it may have grown from the solver's "
             "own error, and no smaller atol resolves it. Solve for its logarithm, or use float64 if this is float32."
         )
+        if IN_TRIAL.get():  # the fit then keeps away from such points, and its user need not hear of them
+            raise SolveError(message)
+        warn(message)
     return _replaced(result, members, second) if _finished(again).any() else result
 
 

@@ -90,7 +90,7 @@ TERMS = {
     "MAX_ACTIVITY": (0, Case(rectified, [1.0, 0.0, 1.0], 4 * math.pi, 1.0, 8.0), 1e-4, 170),
     "ACTIVITY_DECAY": (0, NOISY, 1e-3, 100),
     "ROUNDING_ULPS": (0, Case(relaxation, 1.0, 10, 1.0, 1.0, {"rtol": 1e-6}, torch.float32), 1e-4, 60),
-    "MAX_RELAXATION": (1, Case(cancelling(3e6), 2.0, 10, 1.0, 1.0), 1e-5, 1000),
+    "MAX_RELAXATION": (1, Case(cancelling(1e7), 2.0, 10, 1.0, 1.0), 1e-5, 1500),
     "WEAK_INPUT": (1e300, Case(forcing(1e9), 1e9, 5, 1e-3, forced(0.1, 6, 5)), 1e-6, 300),
     "CALIBRATION_SPACING": (1e9, Case(forcing(1.0), 1.0, 10, 1e-5, forced(0.1, 6, 10)), 2e-8, 400),
     "MAX_FAILURES": (1e9, TINY, 1e-5, 120),
@@ -121,6 +121,8 @@ def test_a_shadow_that_cannot_follow_ends_no_solve_and_is_reported(name, off, ot
     def run():
         return solve(f, [1.0, 1.0], [0, 100], leaf(1.0), method="tsit5", max_steps=300, engine="torch")
 
+    if name == "MIN_STEP":  # in so short a solve the count of rejections would end the shadow first
+        monkeypatch.setattr(gradient_control, "MAX_CHATTER", 1e9)
     with pytest.warns(OdefitWarning, match="gradient's error could not be controlled"):
         close(run().ys[-1], [1, 1])
     monkeypatch.setattr(gradient_control, name, off)
