@@ -115,6 +115,10 @@ class Neighbourhood:
         """The same along a direction that has little effect."""
         return max(self.target, WEAK_RISE * INSIGNIFICANT * min(abs(self.centre.value), self.fall))
 
+    @property
+    def found_lower(self) -> bool:
+        return self.lower is not None and self.lower.change < -NOISE_MARGIN * self.noise
+
     def measure(self, step: Tensor) -> Tensor:
         """`(2,)`: the `relative` and `extent` of a `Sample` for this step."""
         return norm(step / self._scales, math.inf, 1)
@@ -222,7 +226,7 @@ class Neighbourhood:
                 return Ending.RISE if on_floor else Ending.BOUND, sample
             else:
                 contradictions = contradictions + 1 if stiff is None and self._contradicts(low, sample) else 0
-                if contradictions >= 2 and sample.relative >= NEAR:
+                if contradictions >= 2 and sample.relative >= NEAR and self._falls_at_end(low, sample):
                     raise _wrong_gradient(sample)
                 previous, low = low, sample
                 if high is None and low.clipped and (low.relative, low.change) == (previous.relative, previous.change):
@@ -254,6 +258,14 @@ class Neighbourhood:
             return False
         slopes = near.last * far.relative / near.relative, far.last
         return far.change - min(near.change, 0.0) < min(-self.margin - self.resolution, 4 * min(slopes))
+
+    def _falls_at_end(self, near: Sample, far: Sample) -> bool:
+        """Whether the loss also contradicts the slopes right beside `far`. Between two plateaus it only seems to."""
+        beside = self.sample(torch.lerp(far.step, near.step, NEAR))
+        if beside is None:
+            return False
+        slope = min(beside.last, far.last) * (1 - beside.relative / far.relative)
+        return far.change - beside.change < min(-NOISE_MARGIN * self.noise, 4 * slope)
 
     def _growth(self, low: Sample, target: float, most: float) -> float:
         """The multiple of a step at which the parabola through its slopes has its minimum, or rises by `target`."""

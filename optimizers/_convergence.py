@@ -16,16 +16,18 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from ._bracketing import NEAR, NOISE_MARGIN, NOISE_RISE, WEAK_STEP, Ending, Neighbourhood, Sample
+from ._bracketing import NEAR, NOISE_RISE, WEAK_STEP, Ending, Neighbourhood, Sample
 from ._objective import Objective, Point
 from ._optimizer import Finished, Hints, Status
 from ._progress import check_runaway, rounding, runaway
 from ._quadratic import MAX_KRYLOV, VALLEY, QuadraticModel, along_coordinates, along_krylov, equilibrated, from_values
+from ._valleys import follow_valley, is_stationary_at_kink
 from ._vectors import largest, read
 
 FEW = 8  # with more free parameters, a Krylov sequence may take fewer probes than one for each
 MAX_COORDINATES = 200  # with more free parameters only some directions are bracketed, and the message says so
 MAX_PASSES = 4  # each pass over the directions resolves curvatures another factor of `VALLEY` or more apart
+MAX_DOUBT = 0.3  # an eigenvalue above this marks no valley, however badly it was measured
 AGREEMENT = 0.5  # a model is confirmed if it predicts each slope to this share
 LONGER = 3  # the step that confirms it is at least this many probes long, which tells a parabola from a kink
 WEAKLY_PRESSED = 1e3  # a slope on a bound proves nothing if it gives fewer significant changes over the whole range
@@ -195,25 +197,32 @@ class _ConvergenceCheck:
         for passes in range(1, MAX_PASSES + 1):
             step, predicted = model.newton(model.slopes)
             values, diagonal = model.eigenvalues, model.scaled.diagonal()
-            counts = (values < -VALLEY).sum(), (values < VALLEY).sum(), (diagonal.abs() < VALLEY).sum()
+            # Steps over which the loss is no parabola make a valley look wider than it is.
+            narrow = VALLEY + (
+                min(max(map(_distortion, first)), MAX_DOUBT) if around.has_gradient and passes == 1 else 0
+            )
+            counts = (values < -VALLEY).sum(), (values < narrow).sum(), (diagonal.abs() < VALLEY).sum()
             decrease, relative, _, saddles, weak, flat = read(predicted, around.measure(step), *counts)
             if decrease > around.noise and not around.is_negligible(relative, decrease):
                 around.search(step / max(relative, 1.0))
             conjugate = weak <= flat and not saddles
-            if self._found_lower() or conjugate or passes == MAX_PASSES:
+            if around.found_lower or conjugate or passes == MAX_PASSES:
                 break
             found = self._bracket_axes(model, int(saddles), int(weak))
             later, curved = later + found, [bracket for bracket in found if not _is_level(bracket)]
-            if conjugate := self._found_lower() or not curved:
+            if conjugate := around.found_lower or not curved:
                 break
             model = self._model_of(curved)
         within = NOISE_RISE * (around.noise - rounding(self.objective, self.centre.value)) + around.resolution
         vanished = self._has_vanished(within + 2 * decrease if relative <= around.xtol else within)
-        kinked = around.has_gradient and not (vanished or self._found_lower()) and any(map(_is_kinked, first))
-        stationary = not kinked or self._is_stationary_at_kink(brackets)
+        kinked = around.has_gradient and not (vanished or around.found_lower) and any(map(_is_kinked, first))
+        ends = [(one, other) for (_, one), (_, other) in brackets]
+        stationary = not kinked or is_stationary_at_kink(around, ends, probe_length(self.objective))
+        if around.has_gradient and count <= FEW and not (vanished or kinked or around.found_lower):
+            self._follow_valleys(first, later)
         # Where the loss is flatter than a parabola, steps towards its zero never become negligible.
         lower = around.lower
-        if lower and self._found_lower() and not (vanished and lower.point.value >= 0 and lower.relative < NEAR):
+        if lower and around.found_lower and not (vanished and lower.point.value >= 0 and lower.relative < NEAR):
             return lower.point, None if kinked else model
         if not vanished:
             self._check_endings(first, later, decrease)
@@ -229,27 +238,14 @@ class _ConvergenceCheck:
             self.around.search(step)
         return max(int(read(rank[-1])[0]) - MAX_COORDINATES, 0)
 
-    def _is_stationary_at_kink(self, brackets: list[Bracket]) -> bool:
-        """Whether zero is a convex combination of the nearby gradients (Burke, Lewis and Overton, 2005).
-
-        If it is not, the shortest combination leads down along the ridge, or else to a gradient not yet seen.
-        """
-        from scipy.optimize import nnls
-
-        steps = torch.stack([one.point.x - other.point.x for (_, one), (_, other) in brackets])
-        slopes = [steps.mv(sample.point.gradient) for bracket in brackets for _, sample in bracket]
-        for _ in range(MAX_PASSES * (len(steps) + 1)):
-            columns = torch.stack(slopes, dim=1).cpu().double()
-            columns = torch.cat([columns / columns.norm(dim=0).median(), torch.ones_like(columns[:1])]).nan_to_num()
-            weights = nnls(columns.numpy(), [0.0] * len(steps) + [1.0], maxiter=100 * len(slopes))[0]
-            shortest = columns[:-1].mv(torch.from_numpy(weights))
-            if shortest.norm() <= probe_length(self.objective):
-                return True
-            _, sample = self.around.search(-steps.T.mv((shortest / shortest.norm()).to(steps.dtype).to(steps.device)))
-            if self._found_lower():
-                break
-            slopes.append(steps.mv(sample.point.gradient))
-        return False
+    def _follow_valleys(self, first: list[Bracket], later: list[Bracket]) -> None:
+        """Go on along the level valleys, each by the parameter that it changes most. Raise if one is lost at once."""
+        probes = 0.1 * torch.stack([sample.step for (_, sample), _ in first])
+        level = [sample for bracket in later for ending, sample in bracket if ending in (Ending.LEVEL, Ending.BOUND)]
+        for index, sample in {self._leading(sample): sample for sample in level if sample.relative}.items():
+            others = probes[(probes[:, index] == 0) & probes.any(1)]
+            if len(others) and not self.around.found_lower and not follow_valley(self.around, index, others):
+                raise self._plateau(sample)
 
     def _first_directions(self, shortest: Tensor, count: int) -> tuple[Tensor, int]:
         """The first step along each direction, and how many of these, at the front, change one parameter only."""
@@ -276,13 +272,9 @@ class _ConvergenceCheck:
         brackets = []
         for index, step in enumerate(model.axes * lengths[:, None]):
             brackets.append(self._bracket(step, least, stiff if saddles <= index < weak else None))
-            if self._found_lower():
+            if self.around.found_lower:
                 break
         return brackets
-
-    def _found_lower(self) -> bool:
-        lower = self.around.lower
-        return lower is not None and lower.change < -NOISE_MARGIN * self.around.noise
 
     def _model_of(self, brackets: list[Bracket]) -> QuadraticModel:
         around, ends = self.around, [(one.point, other.point) for (_, one), (_, other) in brackets]
@@ -370,6 +362,13 @@ def _is_kinked(bracket: Bracket) -> bool:
     """Whether the loss rises in straight lines. The slope at the end of a parabola predicts twice its rise."""
     ends = [sample for ending, sample in bracket if ending is Ending.RISE]
     return len(ends) == 2 and sum(end.last for end in ends) < 1.5 * sum(end.change for end in ends)
+
+
+def _distortion(bracket: Bracket) -> float:
+    """The share of a smooth rise that the parabola through its slopes misses."""
+    ends = [sample for ending, sample in bracket if ending is Ending.RISE and sample.change > 0]
+    shares = [abs(0.5 * (end.first + end.last) / end.change - 1) for end in ends]
+    return 0.0 if _is_kinked(bracket) else max(shares, default=0.0)
 
 
 def _is_level(bracket: Bracket) -> bool:

@@ -1,5 +1,6 @@
 """Ends that are easily misjudged, either way. Every expected point is the loss's minimum in closed form."""
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -8,6 +9,7 @@ import odefit
 from odefit import Param, Residuals
 from odefit.optimizers import SciPy
 
+from .generated import generate
 from .problems import rosenbrock
 
 QUASI_NEWTON = pytest.mark.parametrize("optimizer", ["bfgs", "lbfgs"])
@@ -70,3 +72,25 @@ def test_a_bound_with_an_infinite_slope_is_reached_exactly(start, optimizer):
 def test_an_infinite_slope_away_from_a_bound_is_still_an_error():
     with pytest.raises(odefit.FitError, match="gradient"):
         odefit.fit(lambda x: -x.sqrt(), Param(0.0, lower=0, upper=1))
+
+
+@pytest.mark.parametrize("noise", [0.0, 0.02], ids=["between_plateaus", "in_a_level_valley"])
+def test_a_saturated_sigmoid_is_no_minimum_and_its_gradient_is_not_blamed(noise):
+    years = torch.linspace(1950, 2020, 20, dtype=torch.float64)
+
+    def curve(p):
+        return p[0] / (1 + torch.exp(-p[1] * (years - p[2])))
+
+    exact = curve([8e9, 0.08, 1985])
+    data = exact + noise * exact.std() * torch.tensor(np.random.default_rng(0).normal(size=88)[68:])
+    result = odefit.fit(lambda p: Residuals(curve(p), data), [1.0, 0.1, 2000], "bfgs")
+    if result.success:
+        assert result.params.tolist() == pytest.approx([8e9, 0.08, 1985], rel=0.02)
+    else:
+        assert "plateau" in result.message
+
+
+@pytest.mark.parametrize(("seed", "optimizer"), [(128, "bfgs"), (843, "lbfgs"), (1584, "lbfgs")])
+def test_gradients_beyond_a_second_kink_prove_no_minimum(seed, optimizer):
+    case = generate(seed)
+    assert case.judge(case.fit(optimizer, max_evals=5000)) != "false success"
