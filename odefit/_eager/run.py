@@ -17,7 +17,7 @@ from .outputs import output_places, place_outputs
 from .stepper import Carry, Indices, Round, Stepper, StepPlan, StepStart, Tensors
 
 
-class _Link(NamedTuple):
+class _RepeatedRounds(NamedTuple):
     """A stretch of the solve, repeated under autograd."""
 
     graph: RoundGraph | Bundle
@@ -85,7 +85,7 @@ class EagerRun:
             for x, need in zip(self.task.tensors, needs, strict=True)
         ]
 
-    def _pull(self, links: Iterable[_Link], cotangent: Tensor) -> Parts:
+    def _pull(self, links: Iterable[_RepeatedRounds], cotangent: Tensor) -> Parts:
         sums: Parts = {}
         for graph, places in links:
             seeds = {key: sums.pop(key) for key in (Y, DYDT) if key in sums}
@@ -94,7 +94,7 @@ class EagerRun:
             add_to(sums, graph.pull(seeds).items())
         return sums
 
-    def _push(self, links: Iterable[_Link], directions: Sequence[Sequence[Tensor | None]]) -> list[Tensor]:
+    def _push(self, links: Iterable[_RepeatedRounds], directions: Sequence[Sequence[Tensor | None]]) -> list[Tensor]:
         tangents = [{i: x for i, x in enumerate(given) if x is not None} for given in directions]
         for given in tangents:
             if 0 in given:
@@ -118,27 +118,27 @@ class EagerRun:
             )
         return [place_outputs(self.stepper, outputs, all_places, 0.0) for outputs in results]
 
-    def _rounds_backward(self, sources: Tensors) -> Iterator[_Link]:
+    def _rounds_backward(self, sources: Tensors) -> Iterator[_RepeatedRounds]:
         stepper, rounds, expected, deviations = self.stepper, self._rounds, self._end, []
         for index, carry in self._checkpoints.reverse(lambda i, carry: stepper.redo(rounds[i], sources, carry)[0]):
             graph = RoundGraph(stepper, rounds[index], sources, carry)
             if not stepper.ensemble:
                 deviations.append(self._deviates(graph.after.y, expected))
-            yield _Link(graph, output_places(stepper, rounds[index]))
+            yield _RepeatedRounds(graph, output_places(stepper, rounds[index]))
             expected = _sample(carry.y)
         if _any(deviations):
             raise changed("gave other values")
 
-    def _rounds_forward(self, sources: Tensors) -> Iterator[_Link]:
+    def _rounds_forward(self, sources: Tensors) -> Iterator[_RepeatedRounds]:
         carry = self.stepper.first_carry(sources[0])
         for accepted in self._rounds:
             graph = RoundGraph(self.stepper, accepted, sources, carry)
-            yield _Link(graph, output_places(self.stepper, accepted))
+            yield _RepeatedRounds(graph, output_places(self.stepper, accepted))
             carry = graph.after
         if not self.stepper.ensemble and self._deviates(carry.y, self._end):
             raise changed("gave other values")
 
-    def _bundles(self, sources: Tensors, reverse: bool) -> Iterator[_Link]:
+    def _bundles(self, sources: Tensors, reverse: bool) -> Iterator[_RepeatedRounds]:
         carries, parts = self._checkpoints.everything(), stretches(self.task, self._rounds)
         if carries is None or not parts or not self._may_bundle:
             raise _NotBundled
@@ -149,7 +149,7 @@ class EagerRun:
             except RuntimeError as error:  # vmap may lay out a tensor so that f cannot view it
                 raise _NotBundled from error
             doubts += [self._deviates(bundle.after.y, torch.stack(ends[stretch])), ~bundle.is_finite]
-            yield _Link(bundle, bundle.columns)
+            yield _RepeatedRounds(bundle, bundle.columns)
         # Single rounds repeat the solve's own rounding, and never multiply an infinite slope by a missing tangent.
         if _any(doubts):
             raise _NotBundled

@@ -69,7 +69,7 @@ def test_work_on_the_parameters_alone_is_not_repeated(members):
 
 def test_second_derivatives_through_work_on_the_parameters_alone():
     def end(k):
-        return solve(lambda t, y, k: -k.exp() * y, [1.0], [0, 2], k, sensitivity="backprop").ys[-1, 0]
+        return solve(lambda t, y, k: -k.exp() * y, [1.0], [0, 2], k, rtol=1e-8, sensitivity="backprop").ys[-1, 0]
 
     rate = 2 * math.exp(-0.5)
     close(torch.autograd.functional.hessian(end, double(-0.5)), (rate * rate - rate) * math.exp(-rate))
