@@ -6,8 +6,8 @@ from typing import Any
 
 from .._ode.tableaus import BOSH3, DOPRI5, EULER, HEUN, RODAS5P, TSIT5, Method, hermite_dense
 
-# Hairer, Nørsett and Wanner, Solving ODEs I, tables II.1.1 and II.1.2. Without bends, outputs inside a step lie on its
-# chord, as they do in torchdiffeq.
+# Hairer, Nørsett and Wanner, Solving ODEs I, tables II.1.1 and II.1.2. Without dense coefficients, outputs inside
+# a step lie on its chord, as they do in torchdiffeq.
 _MIDPOINT = Method(name="midpoint", order=2, c=(1 / 2,), a=((1 / 2,),), b=(0.0, 1.0))
 _HEUN3 = Method(name="heun3", order=3, c=(1 / 3, 2 / 3), a=((1 / 3,), (0.0, 2 / 3)), b=(1 / 4, 0.0, 3 / 4))
 _THREE_EIGHTHS = Method(

@@ -17,9 +17,9 @@ from .._ode.task import Task
 from .graphs import DYDT, OUTPUTS, Parts, RoundGraph, Y
 from .stepper import Carry, Round, Stepper, StepPlan, Tensors
 
-_MOST_STEP_ELEMENTS = 2048  # that one step adds to a call; beyond it the Jacobians cost more than the calls they save
-_MOST_ELEMENTS = 2**18  # that all calls of one f make for a bundle, which bounds its graph's memory
-_FEWEST_STEPS = 8  # a bundle of any length costs about as much as six single rounds
+_MAX_STEP_ELEMENTS = 2048  # that one step adds to a call; beyond it the Jacobians cost more than the calls they save
+_MAX_ELEMENTS = 2**18  # that all calls of one f make for a bundle, which bounds its graph's memory
+_MIN_STEPS = 8  # a bundle of any length costs about as much as six single rounds
 
 
 def bundle_length(task: Task) -> int:
@@ -29,8 +29,8 @@ def bundle_length(task: Task) -> int:
         return 0
     copies = _carry_size(task) * (task.size if task.method.implicit else 1)
     elements = copies * cost.widest
-    length = _MOST_ELEMENTS // (elements * (cost.calls + 4))
-    return length if elements <= _MOST_STEP_ELEMENTS and length >= _FEWEST_STEPS else 0
+    length = _MAX_ELEMENTS // (elements * (cost.calls + 4))
+    return length if elements <= _MAX_STEP_ELEMENTS and length >= _MIN_STEPS else 0
 
 
 def stretches(task: Task, rounds: Sequence[Round]) -> list[slice]:
@@ -38,9 +38,9 @@ def stretches(task: Task, rounds: Sequence[Round]) -> list[slice]:
     length, outputs = bundle_length(task), np.array([len(accepted.columns) for accepted in rounds])
     # Steps after the last output only lead to a failure, and their Jacobians need not be finite.
     outputs = np.trim_zeros(outputs, "b")
-    if min(length, len(outputs)) < _FEWEST_STEPS:
+    if min(length, len(outputs)) < _MIN_STEPS:
         return []
-    shares = 1 / length + outputs * (task.size / _MOST_ELEMENTS)  # of a bundle's memory
+    shares = 1 / length + outputs * (task.size / _MAX_ELEMENTS)  # of a bundle's memory
     firsts = np.flatnonzero(np.diff(np.floor(np.cumsum(shares)), prepend=-1))
     return [slice(first, stop) for first, stop in pairwise([*firsts, len(outputs)])]
 

@@ -1,4 +1,4 @@
-"""The field and the linear algebra that the methods need, in torch.
+"""The right-hand side and the linear algebra that the methods need, in torch.
 
 Scalars such as `t` and `h` are Python floats where they can be. For an ensemble, or when times need gradients, they are
 float64 tensors on the CPU, of shape `(members, 1)` or `()`.

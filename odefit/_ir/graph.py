@@ -144,17 +144,13 @@ def _elementwise(op: str) -> Callable[..., Node]:
     return lambda *operands: apply(op, *operands)
 
 
-# With `rms`, these make this module a namespace like NumPy's, in which the methods and step control are written.
+# These make this module a namespace like NumPy's.
 where, eq, maximum, minimum = map(_elementwise, ("where", "eq", "maximum", "minimum"))
 exp, log, sqrt, floor, detach, xlogy = map(_elementwise, ("exp", "log", "sqrt", "floor", "detach", "xlogy"))
 
 
 def isnan(x: Node) -> Node:
     return apply("ne", x, x)
-
-
-def rms(x: Node) -> Node:
-    return sqrt(cast(total(x * x), F64) / x.size)
 
 
 def route(parts: Iterable[tuple[Node, Index, Index]], size: int, dtype: str) -> Node:

@@ -1,1 +1,1 @@
-"""The native engine: a recorded field and the whole step loop, compiled for the CPU."""
+"""The native engine: a model's graph and the whole step loop, compiled for the CPU."""

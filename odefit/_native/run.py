@@ -27,7 +27,7 @@ from .threads import share
 _CPU = torch.device("cpu")
 _SLICE_WORK = 2e8  # arithmetic operations in a slice: some tens of milliseconds
 _JOB_WORK = 4e4  # in one step of all of a job's members, at the least
-_MOST_JOBS = 64
+_MAX_JOBS = 64
 _COLUMNS, _OUTPUTS = len(Progress._fields), Progress._fields.index("outputs")
 _TIMES = POSITION.origin, POSITION.breakpoints, POSITION.outputs
 _DONE, _STIFF = float(SolveStatus.DONE), float(SolveStatus.STIFF)
@@ -37,7 +37,7 @@ _ZEROS = {torch.float32: array("f", [0.0]), torch.float64: array("d", [0.0])}
 @dataclass(slots=True)
 class _Job:
     settings: bytes
-    slices: list[Records]  # the first slices' tapes
+    slices: list[Records]  # the first slices' histories
     checkpoints: Checkpoints[bytes] | None = None  # the kernel's state before the later ones
 
 
@@ -47,7 +47,7 @@ class _Setup:
     def __init__(self, task: Task, needs: Sequence[bool]) -> None:
         self.program = program = program_for(task)
         lanes, record_bytes, members = program.variant.lanes, program.forward.record_bytes, task.members or 1
-        blocks = max(math.ceil(_JOB_WORK / program.step_work), math.ceil(members / lanes / _MOST_JOBS))
+        blocks = max(math.ceil(_JOB_WORK / program.step_work), math.ceil(members / lanes / _MAX_JOBS))
         self.arguments = KernelArguments(task, needs, blocks * lanes)
         jobs, checkpoints = len(self.arguments.jobs), task.checkpoints
         self.output_shape, self.batched, self.state_size = task.output_shape, task.batched, task.size
@@ -110,10 +110,10 @@ class NativeRun:
     def _stop(self) -> None:
         self._stopped = True
 
-    def _call(self, kernel: Compiled, job: _Job, arrays: bytes, memory: Workspace, tape: int, count: int) -> int:
+    def _call(self, kernel: Compiled, job: _Job, arrays: bytes, memory: Workspace, history: int, count: int) -> int:
         if self._stopped:
             raise KeyboardInterrupt
-        result: int = kernel.function(job.settings, arrays, memory.state, memory.scratch, tape, count)
+        result: int = kernel.function(job.settings, arrays, memory.state, memory.scratch, history, count)
         return result
 
     def forward(self, keep: bool) -> Outcome:
@@ -128,17 +128,20 @@ class NativeRun:
             memory, left = Workspace(kernel), room
             index = records = 0
             while records >= 0:
-                length, tape = lengths[index > 0], None
+                length, history = lengths[index > 0], None
                 size = length * kernel.record_bytes
                 if keep and task.checkpoints is None and job.checkpoints is None and (left >= size or not index):
-                    tape, left = Records(size), left - size
+                    history, left = Records(size), left - size
                 elif keep:
                     job.checkpoints = job.checkpoints or Checkpoints(room // kernel.state_bytes)
                     job.checkpoints.offer(memory.save)
-                records, index = self._call(kernel, job, arrays, memory, tape.address if tape else 0, length), index + 1
-                if tape is not None:
-                    tape.count = max(records, ~records)
-                    job.slices.append(tape)
+                records, index = (
+                    self._call(kernel, job, arrays, memory, history.address if history else 0, length),
+                    index + 1,
+                )
+                if history is not None:
+                    history.count = max(records, ~records)
+                    job.slices.append(history)
 
         self._each_job(solve)
         rows = np.ndarray((members, _COLUMNS), "d", report)
@@ -149,7 +152,7 @@ class NativeRun:
         return Outcome(ys, rows, np.ndarray(shape, dtype, ends), np.ndarray(shape, dtype, peaks), complete)
 
     def _slices(self, job: _Job, reverse: bool) -> Iterable[Records]:
-        """A job's tapes. Those that were not kept are made again, by the same steps from a checkpoint."""
+        """A job's histories. Those that were not kept are made again, by the same steps from a checkpoint."""
         if job.checkpoints is None:
             return reversed(job.slices) if reverse else job.slices
         kernel, checkpoints = self._forward, job.checkpoints
@@ -160,12 +163,12 @@ class NativeRun:
 
         def redo(index: int, state: bytes | None, keep: bool = True) -> Records:
             length = self._setup.lengths[len(job.slices) + index > 0]
-            tape = Records(length * kernel.record_bytes * keep)
+            history = Records(length * kernel.record_bytes * keep)
             if state is not None:
                 memory.load(state)
-            records = self._call(kernel, job, arrays, memory, tape.address if keep else 0, length)
-            tape.count = max(records, ~records)
-            return tape
+            records = self._call(kernel, job, arrays, memory, history.address if keep else 0, length)
+            history.count = max(records, ~records)
+            return history
 
         def advance(index: int, state: bytes) -> bytes:
             redo(index, state, keep=False)
@@ -188,8 +191,8 @@ class NativeRun:
 
         def pull_back(job: _Job) -> None:
             memory = Workspace(kernel)
-            for tape in self._slices(job, reverse=True):
-                self._call(kernel, job, arrays, memory, tape.address, tape.count)
+            for history in self._slices(job, reverse=True):
+                self._call(kernel, job, arrays, memory, history.address, history.count)
 
         self._each_job(pull_back)
         return (
@@ -212,9 +215,9 @@ class NativeRun:
             width = 1 if job.checkpoints is None else 16  # directions that share one recomputation
             for start in range(0, len(each), width):
                 sweeps = [(arrays, Workspace(kernel)) for arrays in each[start : start + width]]
-                for tape in self._slices(job, reverse=False):
+                for history in self._slices(job, reverse=False):
                     for arrays, memory in sweeps:
-                        self._call(kernel, job, arrays, memory, tape.address, tape.count)
+                        self._call(kernel, job, arrays, memory, history.address, history.count)
 
         self._each_job(push_forward)
         return results

@@ -1,1 +1,1 @@
-"""Methods, step control and error measures, written once for both engines."""
+"""The problem that the engines take, and all that a step does, written once for both."""

@@ -1,4 +1,4 @@
-"""The adjoint equation, as a field and a stepper for the torch engine.
+"""The adjoint equation, as an evaluator and a stepper for the torch engine.
 
 Its state joins λ and μ and, for backsolve, y and the largest drift of y so far. Time is the distance from t0. All that
 it knows of the forward solve is in each segment's row of the piecewise input and of the impulses.

@@ -25,7 +25,7 @@ class Pieces(NamedTuple):
 
     starts: Array  # (members, pieces)
     segments: Indices  # the forward segment of each
-    curves: Tensor  # (members, pieces, columns): the size of a step, its first state, its chord and its bends
+    curves: Tensor  # (members, pieces, columns): the size of a step, its first state, its dense output
 
 
 def forward_segments(task: Task) -> Pieces:

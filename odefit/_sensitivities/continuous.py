@@ -202,7 +202,7 @@ class AdjointSolve:
             return start.system(start.t, y if stepper.ensemble else y.reshape(-1)).reshape(self._members, -1)
 
     def _first_slope(self) -> tuple[Tensor, frozenset[int]]:
-        """A witness of what an f without a trace does: its value at the start, and the tensors that it used."""
+        """A witness of what an opaque f does: its value at the start, and the tensors that it used."""
         self._stepper.evaluator.used()
         slope = self._slope(np.zeros(1), self._task.y0.detach().reshape(-1))
         return slope.nan_to_num(), self._stepper.evaluator.used()

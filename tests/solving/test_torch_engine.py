@@ -102,7 +102,7 @@ def test_the_adjoint_of_a_small_system_evaluates_its_steps_side_by_side():
 @pytest.mark.parametrize("method", ["tsit5", "rk4", "stiff"])
 @pytest.mark.parametrize("elements", [2**13, 2**20], ids=["several bundles", "one bundle"])
 def test_bundled_derivatives_equal_the_native_ones(method, elements, monkeypatch):
-    monkeypatch.setattr(bundles, "_MOST_ELEMENTS", elements)
+    monkeypatch.setattr(bundles, "_MAX_ELEMENTS", elements)
     lengths, init = [], bundles.Bundle.__init__
     monkeypatch.setattr(bundles.Bundle, "__init__", lambda *args: lengths.append(len(args[3])) or init(*args))
     results = []
