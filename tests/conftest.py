@@ -21,3 +21,9 @@ def _figures_off_screen(monkeypatch):
     yield
     if "matplotlib.pyplot" in sys.modules:
         sys.modules["matplotlib.pyplot"].close("all")
+
+
+@pytest.fixture(autouse=True)
+def _distributions_check_their_arguments():
+    """That is torch's default, but torch.compile in an earlier test turns it off for the whole process."""
+    torch.distributions.Distribution.set_default_validate_args(True)
