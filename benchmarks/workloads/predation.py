@@ -116,7 +116,7 @@ WORKLOADS = {
         {"torchdiffeq": 2},
     ),
     "branching": Workload(
-        "Lotka-Volterra with a Python `if` on t, which has no tape",
+        "Lotka-Volterra with a Python `if` on t, which has no trace",
         {
             "odefit": partial(ours, ONE, branching_field, engine="torch"),
             "torchdiffeq": partial(with_torchdiffeq, branching_field),

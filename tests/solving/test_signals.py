@@ -84,7 +84,7 @@ def test_a_signal_of_the_state_runs_in_the_torch_engine():
         close(solve(lambda t, y: table(y), [1.0], [0, 1]).ys[-1, 0], np.exp(-1))
 
 
-def test_a_signal_inside_an_f_without_a_tape():
+def test_a_signal_inside_an_f_without_a_trace():
     values = leaf(VALUES)
     signal = Signal(TIMES, values, "previous")
     end = solve(lambda t, y: signal(t) if y < 99 else y, 0.0, [0, 4], engine="torch", sensitivity="adjoint").ys[-1]
@@ -108,7 +108,7 @@ def test_bad_signals_are_named(arguments, words):
 
 
 @pytest.mark.parametrize("sensitivity", ["backprop", "adjoint"])
-def test_a_batched_signal_inside_an_f_without_a_tape(sensitivity):
+def test_a_batched_signal_inside_an_f_without_a_trace(sensitivity):
     values = leaf([[1.0, 2.0], [3.0, 5.0]])
     signal = Signal([0.0, 1.0], Batched(values))
     ends = solve(lambda t, y: signal(t) if y < 99 else y, 0.0, [0, 1], engine="torch", sensitivity=sensitivity).ys[
